@@ -1,0 +1,89 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from hpo.settings import Settings
+
+Name = Annotated[str, Argument(metavar="SWEEP", help="The sweep's name.")]
+Source = Annotated[Path, Argument(metavar="FILE", help="A sweep file (.yaml), or a table with --target.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Workers = Annotated[int | None, Option(min=1, max=1024, help="Trials to run at once. [default: one per core]")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where MLPs train.")]
+Flags = dict[str, Any]  # dotted keys of the sweep file; None is not given
+
+
+def split(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",") if name.strip()]
+
+
+def stores(
+    home: Annotated[Path, Option(envvar="HPO_HOME", help="The folder for stores and working files.")] = Path("mlruns"),
+    storage: Annotated[str | None, Option(envvar="OPTUNA_STORAGE", help="Optuna's database URL.")] = None,
+    tracking_uri: Annotated[str | None, Option(envvar="MLFLOW_TRACKING_URI", help="MLflow's URL.")] = None,
+) -> Settings:
+    return Settings.resolve(home, storage, tracking_uri)
+
+
+def file_format(
+    no_header: Annotated[
+        bool, Option("--no-header", help="The first row is data. Columns are named 1, 2, ...")
+    ] = False,
+    encoding: Annotated[str | None, Option(help="Such as utf-8, utf-16, cp1252 or gbk.")] = None,
+    separator: Annotated[str | None, Option(help="One character, tab or space.")] = None,
+    decimal: Annotated[str | None, Option(help="The decimal mark: . or ,")] = None,
+    dates: Annotated[str | None, Option(help="For dates like 01/02/2024: day_first or month_first.")] = None,
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
+) -> Flags:
+    stated = {"encoding": encoding, "separator": separator, "decimal": decimal, "dates": dates, "sheet": sheet}
+    return {key: value for key, value in stated.items() if value is not None} | ({"header": False} if no_header else {})
+
+
+def sweep_flags(
+    target: Annotated[str | None, Option(help="The column to predict.")] = None,
+    name: Annotated[str | None, Option(help="The sweep's name. [default: the file's]")] = None,
+    data: Annotated[str | None, Option(help="A table to use in place of the sweep file's.")] = None,
+    task: Annotated[str | None, Option(help="regression, binary or multiclass. [default: inferred]")] = None,
+    metric: Annotated[str | None, Option(help="[default: rmse, or log_loss for classes]")] = None,
+    models: Annotated[str | None, Option(help="Some of lightgbm,xgboost,mlp,linear. [default: all]")] = None,
+    id_column: Annotated[str | None, Option("--id", help="The column to copy into predictions.")] = None,
+    drop: Annotated[str | None, Option(help="Columns to leave out, as a,b.")] = None,
+    categorical: Annotated[str | None, Option(help="Columns to treat as categories, as a,b.")] = None,
+    time: Annotated[str | None, Option(help="Such as 60s or 10m. [default: 2m, unless --trials is given]")] = None,
+    trials: Annotated[int | None, Option(help="Trials over the whole sweep.")] = None,
+    folds: Annotated[int | None, Option(help="[default: 5, or one split from 100,000 rows]")] = None,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+) -> Flags:
+    return {
+        "name": name, "task": task, "metric": metric, "seed": seed, "models": split(models),
+        "data.path": data, "data.target": target, "data.id": id_column, "data.drop": split(drop),
+        "data.categorical": split(categorical), "budget.time": time, "budget.trials": trials, "validation.folds": folds,
+    }  # fmt: skip
+
+
+def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command each group's options. Its parameter of that name receives what the group returns."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        parameters = {key: inspect.signature(group).parameters for key, group in groups.items()}
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            built = {key: groups[key](**{name: given.pop(name) for name in names}) for key, names in parameters.items()}
+            command(**given, **built)
+
+        flat = [
+            inner.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for name, outer in inspect.signature(command).parameters.items()
+            for inner in (parameters[name].values() if name in groups else [outer])
+        ]
+        wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+        return wrapper
+
+    return decorate

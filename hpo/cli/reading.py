@@ -1,0 +1,153 @@
+"""The commands that read sweeps."""
+
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hpo.cli.options import Flags, Json, Name, file_format, stores, with_options
+from hpo.errors import InputError, hint
+from hpo.settings import DASHBOARD_PORT, MLFLOW_PORT, Settings
+
+if TYPE_CHECKING:
+    from hpo.stores.ledger import Ledger
+
+ModelFilter = Annotated[str | None, typer.Option(help="Only this model's trials.")]
+
+
+def _open(settings: Settings, name: str, model: str | None = None) -> "Ledger":
+    from hpo.stores.database import Database
+    from hpo.stores.ledger import Ledger
+
+    ledger = Ledger.open(Database(settings), name)
+    if model is not None and model not in ledger.studies:
+        raise InputError(f"{name!r} has no model {model!r}. {hint(model, ledger.studies)}")
+    return ledger
+
+
+@with_options(settings=stores)
+def list_sweeps(*, as_json: Json = False, settings: Settings) -> None:
+    """List the sweeps."""
+    from hpo.cli import display, views
+    from hpo.results.summary import summarise
+    from hpo.stores.database import Database
+    from hpo.stores.ledger import Ledger, sweep_names
+
+    database = Database(settings)
+    display.show([summarise(Ledger(database, name).refresh()) for name in sweep_names(database)], views.sweeps, as_json)
+
+
+@with_options(settings=stores)
+def status(
+    sweep: Name,
+    *,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the sweep until it has its result.")] = False,
+    as_json: Json = False,
+    settings: Settings,
+) -> None:
+    """Show a sweep's progress, workers and leaders."""
+    from hpo.cli import display, views
+    from hpo.results.summary import summarise
+
+    ledger = _open(settings, sweep)
+    with views.Progress() as progress:
+        while watch and (ledger.workers or not (ledger.result or ledger.clock.stopped)):
+            progress.update(ledger)
+            time.sleep(1)
+            ledger.refresh()
+    display.show(summarise(ledger), views.summary, as_json)
+
+
+@with_options(settings=stores)
+def trials(
+    sweep: Name,
+    *,
+    model: ModelFilter = None,
+    top: Annotated[int | None, typer.Option(min=1, help="Only the first this many.")] = None,
+    as_json: Json = False,
+    settings: Settings,
+) -> None:
+    """List a sweep's trials, best first."""
+    from hpo.cli import display, views
+    from hpo.results.summary import describe
+
+    ledger = _open(settings, sweep, model)
+    listed = [t for t in (*ledger.ranked(), *ledger.having("running", "pruned", "failed")) if model in (None, t.model)]
+    display.show([describe(trial) for trial in listed[:top]], views.trials, as_json)
+
+
+@with_options(settings=stores)
+def best(sweep: Name, *, model: ModelFilter = None, as_json: Json = False, settings: Settings) -> None:
+    """Show the best trial and its parameters."""
+    from hpo.cli import display, views
+    from hpo.results.summary import describe, find_trial
+
+    ledger = _open(settings, sweep, model)
+    document = {"sweep": sweep, "metric": ledger.sweep.metric, **describe(find_trial(ledger, model or "best"))}
+    display.show(document, views.trial, as_json)
+
+
+@with_options(settings=stores)
+def compare(
+    sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP...")], *, as_json: Json = False, settings: Settings
+) -> None:
+    """Set the models of one or more sweeps side by side."""
+    from hpo.cli import display, views
+    from hpo.results.summary import summarise
+
+    summaries = [summarise(_open(settings, name)) for name in sweeps]
+    if len({(summary["metric"], summary["data_hash"]) for summary in summaries}) > 1:
+        display.say("These sweeps differ in metric, data or folds, so their scores are not strictly comparable.")
+    display.show(summaries, views.comparison, as_json)
+
+
+@with_options(form=file_format, settings=stores)
+def predict(
+    sweep: Name,
+    table: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to predict.")],
+    *,
+    out: Annotated[Path, typer.Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
+    proba: Annotated[bool, typer.Option("--proba", help="Write each class's probability.")] = False,
+    model: Annotated[str, typer.Option(help="ensemble, best, MODEL or MODEL/NUMBER.")] = "ensemble",
+    as_json: Json = False,
+    form: Flags,
+    settings: Settings,
+) -> None:
+    """Predict a file's rows with a sweep's model."""
+    from hpo.cli import display
+    from hpo.results.predict import predict_file
+    from hpo.spec.load import load_format
+
+    ledger = _open(settings, sweep)
+    progress = display.counter("rows predicted")
+    n_rows = predict_file(ledger, table, out, load_format(form), choice=model, proba=proba, progress=progress)
+    document = {"sweep": sweep, "model": model, "rows": n_rows, "path": str(out)}
+    display.show(document, lambda _: f"Wrote {n_rows:,} rows to {out}.", as_json)
+
+
+@with_options(settings=stores)
+def ui(
+    *,
+    mlflow_port: Annotated[int, typer.Option(min=1, max=65_535, help="If taken, the next free one.")] = MLFLOW_PORT,
+    dashboard_port: Annotated[int, typer.Option(min=1, max=65_535, help="Likewise.")] = DASHBOARD_PORT,
+    as_json: Json = False,
+    settings: Settings,
+) -> None:
+    """Start the MLflow UI and the Optuna dashboard on 127.0.0.1."""
+    from hpo.cli import display
+    from hpo.stores.database import Database
+    from hpo.stores.ledger import sweep_names
+    from hpo.ui import serve
+
+    if not sweep_names(Database(settings)):
+        raise InputError(f"There are no sweeps in {settings.home} yet. Start one with `hpo run`.")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+    def announce(addresses: dict[str, str]) -> None:
+        display.show(addresses, lambda a: f"MLflow            {a['mlflow']}\nOptuna dashboard  {a['optuna']}", as_json)
+        display.say("Ctrl-C stops both.")
+
+    serve(settings, mlflow_port, dashboard_port, announce)

@@ -1,0 +1,209 @@
+"""Draw the documents that `--json` prints as text for people."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from rich.live import Live
+from rich.text import Text
+
+from hpo.cli.display import duration, errors, number, plain, say, table
+
+if TYPE_CHECKING:
+    from hpo.data.prepare import Prepared
+    from hpo.stores.ledger import Ledger
+
+Document = Mapping[str, Any]
+
+
+def _headline(found: Document) -> list[str]:
+    folds = f"{found['folds']} folds" if found["folds"] > 1 else "one validation split"
+    lines = [f"{found['rows']:,} rows; target {found['target']!r}; {found['task']}; {found['metric']} on {folds}."]
+    if classes := found["classes"]:
+        listed = ", ".join(f"{label!r} ({count:,})" for label, count in list(classes.items())[:12])
+        ending = ", ..." if len(classes) > 12 else "; the second is the positive one" if len(classes) == 2 else ""
+        lines.append(f"{len(classes)} classes: {listed}{ending}.")
+    if found["rows_without_target"]:
+        lines.append(f"{found['rows_without_target']:,} rows have no target and are left out.")
+    if found["test_rows"]:
+        lines.append(f"{found['test_rows']:,} test rows are kept aside, to be scored at the end.")
+    for name, column in found["columns"].items():
+        if column["likely_leak"]:
+            lines.append(
+                f"Likely leak: {name!r} alone nearly gives the target. --drop it if it is not known beforehand."
+            )
+    return lines
+
+
+def introduce(prepared: "Prepared") -> None:
+    from hpo.data.report import describe_table
+
+    found = describe_table(prepared)
+    aside = [f"{name!r} ({column['note']})" for name, column in found["columns"].items() if column["kind"] == "ignored"]
+    listed = [f"Set aside: {', '.join(aside[:10])}{f' and {len(aside) - 10} more' * (len(aside) > 10)}."] * bool(aside)
+    say("\n".join(_headline(found) + listed))
+
+
+def columns(found: Document) -> str:
+    def row(name: str, column: Document) -> list[object]:
+        correlation = "" if column["correlation"] is None else f"{column['correlation']:.2f}"
+        notes = [
+            column["note"],
+            column["levels"] and f"{column['levels']:,} levels",
+            column["likely_leak"] and "likely leak",
+        ]
+        return [
+            name[:40],
+            column["kind"],
+            f"{column['missing']:,}" if column["missing"] else "",
+            correlation,
+            ", ".join(filter(None, notes)),
+        ]
+
+    rows = [row(name, column) for name, column in found["columns"].items()]
+    return "\n".join([table(["column", "kind", ">missing", ">correlation", ""], rows), "", *_headline(found)])
+
+
+def _interval(found: Document | None) -> str:
+    return f"{number(found['score'])} ({number(found['low'])} to {number(found['high'])})" if found else "-"
+
+
+def _model_row(model: Document) -> list[object]:
+    best, weight = model["best"], model["weight"]
+    leader = [number(best["score"]), best["number"]] if best else ["-", "-"]
+    counts = [model["trials"][state] for state in ("complete", "pruned", "failed")]
+    return [model["model"], *leader, *counts, duration(model["seconds"]), "" if weight is None else f"{weight:.0%}"]
+
+
+_MODEL_COLUMNS = [">trial", ">complete", ">pruned", ">failed", ">time", ">in ensemble"]
+
+
+def _counts(found: Document) -> str:
+    counts = ", ".join(f"{count} {state}" for state, count in found["trials"].items() if count) or "no trials yet"
+    active = found["workers"] and found["seconds_left"] is not None
+    limit = f" of {found['budget']['trials']}" if found["budget"]["trials"] else ""
+    return f"{found['sweep']}: {counts}{limit}" + (f"; {duration(found['seconds_left'])} left" if active else "")
+
+
+def summary(found: Document) -> str:
+    metric = found["metric"]
+    lines = [_counts(found), "", table(["model", f">best {metric}", *_MODEL_COLUMNS], map(_model_row, found["models"]))]
+    if found["workers"]:
+        rows = ([w["worker"], w["slots"], w["device"], " ".join(w["trials"])] for w in found["workers"])
+        lines += ["", table(["worker", ">slots", "device", "running"], rows)]
+    if found["estimate"]:
+        size = len(found["ensemble"])
+        lines += [
+            "",
+            f"Expected {metric} of the ensemble of {size} trial{'s' * (size > 1)} (95% interval): {_interval(found['estimate'])}",
+        ]
+    if found["test"]:
+        lines.append(f"On the test rows: {_interval(found['test'])}")
+    return "\n".join(lines)
+
+
+def sweeps(found: list[Document]) -> str:
+    def row(sweep: Document) -> list[object]:
+        best = sweep["best"]
+        leader = [number(best["score"]), f"{best['model']}/{best['number']}"] if best else ["-", "-"]
+        return [
+            sweep["sweep"],
+            sweep["task"],
+            sum(sweep["trials"].values()),
+            sweep["metric"],
+            *leader,
+            _interval(sweep["estimate"]),
+        ]
+
+    header = ["sweep", "task", ">trials", "metric", ">best", "trial", "estimate"]
+    return table(header, map(row, found)) if found else "No sweeps yet. Start one with: hpo run FILE --target COLUMN"
+
+
+def comparison(found: list[Document]) -> str:
+    rows = ([sweep["sweep"], sweep["metric"], *_model_row(model)] for sweep in found for model in sweep["models"])
+    return table(["sweep", "metric", "model", ">best", *_MODEL_COLUMNS], rows) + "\n\n" + sweeps(found)
+
+
+def _value(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value).lower()
+
+
+def trials(found: list[Document]) -> str:
+    """Of the parameters, only those that differ between a model's trials are shown."""
+    values: dict[tuple[str, str], set[object]] = {}
+    for each in found:
+        for name, value in each["params"].items():
+            values.setdefault((each["model"], name), set()).add(value)
+
+    def row(each: Document) -> list[object]:
+        params = " ".join(f"{k}={_value(v)}" for k, v in each["params"].items() if len(values[each["model"], k]) > 1)
+        note = f"({each['reason']}) " if each["reason"] else "(cut short) " * each["shrunk"]
+        return [
+            f"{each['model']}/{each['number']}",
+            each["state"],
+            number(each["score"]),
+            duration(each["seconds"]),
+            note + params,
+        ]
+
+    return table(["trial", "state", ">score", ">time", "parameters"], map(row, found))
+
+
+def trial(found: Document) -> str:
+    folds = ", ".join(map(number, found["fold_scores"]))
+    lines = [f"{found['model']}/{found['number']}: {found['metric']} {number(found['score'])} (folds: {folds})", ""]
+    return "\n".join([*lines, table(["parameter", "value"], ((k, v) for k, v in found["params"].items() if v != ""))])
+
+
+def warn_of_leftovers(ledger: "Ledger") -> None:
+    if failed := [trial for trial in ledger.having("failed") if trial.id > ledger.clock.after_trial]:
+        say(f"{len(failed)} trials failed. The last, {failed[-1].name}: {failed[-1].why}")
+    if n_left := len(ledger.unpublished()):
+        say(f"{n_left} trials are not in MLflow yet. `hpo stop {ledger.name}` or the next run here sends them.")
+
+
+class Progress:
+    """A live table in a terminal, and a plain line every few seconds in a pipe."""
+
+    def __init__(self) -> None:
+        self._live = Live(console=errors, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._due = 0.0
+
+    def __enter__(self) -> Self:
+        if errors.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if errors.is_terminal:
+            self._live.stop()
+
+    def update(self, ledger: "Ledger") -> None:
+        from hpo.results.summary import summarise
+
+        if time.time() < self._due:
+            return
+        found, self._due = summarise(ledger), time.time() + (0.5 if errors.is_terminal else 5)
+        if errors.is_terminal:
+            self._live.update(Text(plain(summary(found), keep_lines=True)), refresh=True)
+        else:
+            leaders = [f"{m['model']} {number(m['best']['score'])}" for m in found["models"] if m["best"]]
+            workers = f"; {len(found['workers'])} workers" * (len(found["workers"]) > 1)
+            say(_counts(found) + workers + (f"; best {found['metric']}: {', '.join(leaders)}" if leaders else ""))
+
+
+class TrialLog:
+    """A line for each trial that one worker ends."""
+
+    def __init__(self, worker: str) -> None:
+        self._worker = worker
+        self._said: set[int] = set()
+
+    def update(self, ledgers: Iterable["Ledger"]) -> None:
+        for ledger in ledgers:
+            for each in ledger.unpublished():
+                if each.worker == self._worker and each.id not in self._said:
+                    self._said.add(each.id)
+                    say(
+                        f"{ledger.name}/{each.name} {each.state} in {duration(each.seconds)}: {each.why or number(each.score)}"
+                    )

@@ -1,0 +1,212 @@
+"""Parse one column's cells as numbers, dates or category keys. The work is done once per distinct value."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hpo.errors import InputError
+from trainers.watch import Array
+
+# What stands for "no value" among numbers or dates. Among words, these are categories like any other.
+PLACEHOLDERS = ("", "-", "--", "---", "\u2013", "\u2014", ".", "..", "?", "na", "n/a", "n.a.", "nan", "nat", "null",
+                "none", "nil", "<na>", "\\n", "missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!",
+                "#name?", "#null!", "inf", "-inf", "+inf", "infinity", "-infinity")  # fmt: skip
+_CURRENCY = r"(?:US|R|A|C|HK)?\p{Sc}|\b(?:USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD)\b"
+# By decimal mark: a whole number as it may be written, and a spelling that only this mark explains.
+_NUMBER = {
+    mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(([{other}' ]\d{{3}})+|(,\d\d)+,\d{{3}}))([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+    for mark, other in (".,", ",.")
+}
+_MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
+_YEAR_FIRST = r"^(\d{4})[-/.年](\d{1,2})[-/.月](\d{1,2})日?"
+_YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})[-/.](?P<year>\d{4}|\d{2})\b"
+_DATE = rf"(?i){_YEAR_FIRST}|{_YEAR_LAST}|^\d{{4}}-\d\d$|^(\w+,? )?(\d\d?\w{{0,2}}[-/ ])?{_MONTH}[-/ .,]+\d"
+
+
+def _matches(text: pa.Array, pattern: str) -> Array:
+    return np.asarray(pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False))
+
+
+@dataclass(frozen=True)
+class Parsed:
+    values: Array  # per row, NaN where missing or unreadable
+    bad: Array  # the rows that hold something unreadable
+
+
+class Cells:
+    def __init__(self, name: str, column: pa.ChunkedArray, where: str, row_numbers: Array) -> None:
+        self.name, self.column, self._where, self._row_numbers = name, column, where, row_numbers
+
+    def error(self, row: int, problem: str) -> InputError:
+        found = self.column[int(row)].as_py()
+        return InputError(
+            f"{self._where}, data row {self._row_numbers[row]}, column {self.name!r}: {found!r:.60} {problem}"
+        )
+
+    @cached_property
+    def _distinct(self) -> tuple[pa.Array, Array]:
+        encoded = self.column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+        # After ", " a parser leaves the quotes on.
+        unquoted = pc.replace_substring_regex(encoded.dictionary, r'^\s+"(.*)"\s*$', r"\1")
+        return pc.utf8_trim_whitespace(unquoted), encoded.indices.to_numpy()
+
+    @property
+    def text(self) -> pa.Array:
+        """The distinct cells, trimmed."""
+        return self._distinct[0]
+
+    @property
+    def index(self) -> Array:
+        """Each row's position in `text`."""
+        return self._distinct[1]
+
+    @cached_property
+    def _placeholder(self) -> Array:
+        return np.asarray(pc.is_in(pc.utf8_lower(self.text), pa.array(PLACEHOLDERS)).to_numpy(zero_copy_only=False))
+
+    @property
+    def blank(self) -> Array:
+        """The rows that are empty or hold a placeholder."""
+        return self._placeholder[self.index]
+
+    def _spread(self, values: Array) -> Parsed:
+        return Parsed(values[self.index], np.flatnonzero((np.isnan(values) & ~self._placeholder)[self.index]))
+
+    @cached_property
+    def _bare(self) -> pa.Array:
+        """The cells without currency and percent signs, and with one spelling of minus and of grouping."""
+        text = self.text
+        for pattern, replacement in (
+            (rf"\s*(?:{_CURRENCY}|%)\s*", ""),
+            ("[\u2212\u2013]", "-"),
+            ("[\u00a0\u202f\u2009\u2019]", " "),
+            (r"^\((.*)\)$", r"-\1"),
+            (r"^(\d.*)-$", r"-\1"),
+        ):
+            text = pc.replace_substring_regex(text, pattern, replacement)
+        return text
+
+    def decimal_marks(self) -> set[str]:
+        """The decimal marks that this column proves, by a number that the other mark cannot explain."""
+        if not pa.types.is_string(self.column.type):
+            return set()
+        point, comma = (_matches(self._bare, _NUMBER[mark]) for mark in ".,")
+        if (point | comma | self._placeholder).mean() < 0.5:
+            return set()
+        return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
+
+    def numbers(self, decimal: str | None, stated: bool) -> Parsed:
+        """`decimal` is the file's mark, if known. Unless it was `stated`, the column's own proof comes first."""
+        if decimal != "," or not pa.types.is_string(self.column.type):
+            with suppress(pa.ArrowInvalid):
+                self.column[:1000].cast(pa.float64(), safe=False)  # fails fast on a column of words
+                values = self.column.cast(pa.float64(), safe=False).to_numpy()
+                return Parsed(np.where(np.isfinite(values), values, np.nan), np.empty(0, np.int64))
+        marks = set() if stated else self.decimal_marks()
+        mark = marks.pop() if len(marks) == 1 else decimal or "."
+        readable = _matches(self._bare, _NUMBER[mark])
+        if decimal is None and not self.decimal_marks() and readable[~self._placeholder].all():
+            if (unsure := _matches(self._bare, ",")).any():
+                raise self.error(
+                    unsure[self.index].argmax(),
+                    "may have a decimal comma or a thousands mark. Say which with --decimal , or --decimal .",
+                )
+        digits = pc.replace_substring_regex(self._bare, rf"[^-+eE\d{mark}]", "")
+        digits = pc.if_else(pa.array(readable), pc.replace_substring(digits, ",", "."), None)
+        values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(_matches(self.text, "%"), 100, 1)
+        parsed = self._spread(values)
+        return Parsed(np.where(np.isfinite(parsed.values), parsed.values, np.nan), parsed.bad)
+
+    def looks_like_dates(self) -> bool:
+        return bool(_matches(self.text, _DATE)[self.index][~self.blank].mean() > 0.9)
+
+    def date_order(self) -> str | None:
+        """`day_first` or `month_first` if the cells prove one, `unsure` if they need one, else None."""
+        parts = pc.extract_regex(self.text, _YEAR_LAST).drop_null()
+        if not len(parts):
+            return None
+        first, second = (parts.field(name).cast(pa.int64()).to_numpy() for name in ("first", "second"))
+        if (first > 12).any() or (not (second > 12).any() and parts.field("mark")[0].as_py() == "."):
+            return "day_first"
+        return "month_first" if (second > 12).any() else "unsure" if (first != second).any() else None
+
+    def dates(self, order: str | None) -> Parsed:
+        """Seconds since 1970, in UTC. `order` settles 01/02/2024 where the column itself does not."""
+        import pandas as pd
+
+        proven = self.date_order()
+        if proven == "unsure" and order is None:
+            row = _matches(self.text, _YEAR_LAST)[self.index].argmax()
+            raise self.error(
+                row, "may have the day or the month first. Say which with --dates day_first or --dates month_first."
+            )
+        day_first = (order if proven in (None, "unsure") else proven) == "day_first"
+        text = pc.replace_substring_regex(self.text, r"^(\d{4})(\d\d)(\d\d)(\.0+)?$", r"\1-\2-\3")
+        text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
+        for pattern, replacement in (
+            (r"^([0-6]\d-\d\d?-\d)", r"20\1"),
+            (r"^([7-9]\d-\d\d?-\d)", r"19\1"),
+            (_YEAR_FIRST, r"\1-\2-\3"),
+            (r"-00\b", "-01"),  # an unknown month or day, as in 20070009, still has a good year
+        ):
+            text = pc.replace_substring_regex(text, pattern, replacement)
+        series = pd.Series(pc.if_else(pa.array(_matches(text, _DATE)), text, None).to_pylist(), dtype=object)
+        seconds = np.full(len(series), np.nan)
+        for form in ("ISO8601", "mixed"):  # the second is slow, and gets only what is not in the first's order
+            todo = np.isnan(seconds) & ((form == "ISO8601") | ~_matches(text, r"^\d{4}-(1[3-9]|[2-9]\d)"))
+            times = pd.to_datetime(series[todo], format=form, utc=True, errors="coerce").dt.tz_localize(None)
+            seconds[todo] = (times.to_numpy("datetime64[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        return self._spread(seconds)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Each of `text` as a category: 7, 7.0 and 7,0 are one. The empty key is a missing value."""
+        whole = pc.replace_substring_regex(self.text, r"^(-?\d+)[.,]0{1,2}$", r"\1")
+        return list(pc.replace_substring_regex(whole, r"^(-?\d+),(\d+)$", r"\1.\2").to_pylist())
+
+    def codes(self, levels: Sequence[str]) -> Array:
+        """Each row's position in `levels`, or NaN. A spreadsheet's respelling (TRUE, 7 for 007) still matches."""
+        exact = {level: code for code, level in enumerate(levels)}
+        if any(key and key not in exact for key in self.keys):
+            loose = {_loosely(level): code for level, code in exact.items()}
+            exact = {key: loose[_loosely(key)] for key in self.keys if key and _loosely(key) in loose} | exact
+        return np.array([exact.get(key, np.nan) for key in self.keys], np.float64)[self.index]
+
+
+def _loosely(key: str) -> str:
+    return re.sub(r"^0+(?=\d+$)", "", unicodedata.normalize("NFKC", key).casefold())
+
+
+class Sheet:
+    """A batch of rows from one file, with what is known of how that file writes numbers."""
+
+    def __init__(
+        self, batch: pa.Table, where: str, row_numbers: Array, decimal: str | None, separator: str | None
+    ) -> None:
+        self.batch, self.where, self.row_numbers, self._stated = batch, where, row_numbers, decimal is not None
+        self.decimal = decimal or self._find_decimal() or ("." if separator in (",", None) else None)
+
+    def _find_decimal(self) -> str | None:
+        head = self.batch[:500]
+        # One pass over all columns tells most files apart, and spares wide ones a look at each column.
+        texts = [chunk for column in head.columns if pa.types.is_string(column.type) for chunk in column.chunks]
+        if not texts or not _matches(pa.concat_arrays(texts).drop_null(), r"\d,\d|\d\.\d{3}\.").any():
+            return "." if len(self.batch) == len(head) else None
+        votes = [m for name in head.column_names for m in Cells(name, head[name], "", self.row_numbers).decimal_marks()]
+        return max(".,", key=votes.count) if votes else None
+
+    def cells(self, name: str) -> Cells:
+        return Cells(name, self.batch[name], self.where, self.row_numbers)
+
+    def numbers(self, cells: Cells) -> Parsed:
+        return cells.numbers(self.decimal, self._stated)
+
+    def keep(self, rows: Array) -> None:
+        self.batch, self.row_numbers = self.batch.filter(pa.array(rows)), self.row_numbers[rows]

@@ -1,0 +1,101 @@
+"""What each column means. It is settled in training, stored with the sweep, and applied to every later file."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from hpo.data.cells import Cells, Sheet
+from hpo.errors import InputError, hint
+from hpo.metrics import Task, Transform
+from trainers.contract import Feature
+from trainers.watch import Array
+
+_DAY = 86_400
+_LARGEST = 1e30  # room for float32 arithmetic
+
+
+class Column(BaseModel, frozen=True):
+    name: str
+    kind: Literal["numeric", "categorical", "datetime", "ignored"]
+    missing: int = 0
+    note: str = ""
+    levels: tuple[str, ...] = ()
+    offset: float = 0.0  # taken off large numbers, so that float32 keeps their differences
+    date_order: str | None = None
+    has_time: bool = False
+
+    def expand(self, values: Array) -> list[Array]:
+        """Parsed values (numbers, level codes or seconds) as feature columns."""
+        if self.kind != "datetime":
+            return [np.clip(values - self.offset, -_LARGEST, _LARGEST).astype(np.float32)]
+        days = np.floor(np.nan_to_num(values) / _DAY).astype(np.int64)
+        months = days.astype("datetime64[D]").astype("datetime64[M]")
+        parts = [(values - self.offset) / _DAY, months.astype(np.int64) % 12 + 1]
+        parts += [days - months.astype("datetime64[D]").astype(np.int64) + 1, (days + 3) % 7]  # 1970 began on Thursday
+        parts += [values % _DAY / 3600] if self.has_time else []
+        return [np.where(np.isnan(values), np.nan, part).astype(np.float32) for part in parts]
+
+    def parse(self, sheet: Sheet, cells: Cells, date_order: str | None) -> Array:
+        if self.kind == "categorical":
+            return cells.codes(self.levels)
+        parsed = cells.dates(date_order or self.date_order) if self.kind == "datetime" else sheet.numbers(cells)
+        if len(parsed.bad):
+            what = "dates" if self.kind == "datetime" else "numbers"
+            raise cells.error(parsed.bad[0], f"cannot be read, and this column held {what} in training.")
+        return parsed.values
+
+
+class Schema(BaseModel, frozen=True):
+    header: tuple[str, ...]  # the training file's columns, in order
+    columns: tuple[Column, ...]  # all but the target
+    features: tuple[Feature, ...]
+    target: str
+    task: Task
+    labels: tuple[str, ...] = ()  # as first written; with two, the second is the positive one
+    transform: Transform = "none"
+    id: str | None = None
+    id_named: bool = False  # by the user, rather than found
+
+    @property
+    def used(self) -> list[Column]:
+        return [column for column in self.columns if column.kind != "ignored"]
+
+    @property
+    def positions(self) -> list[list[str]]:
+        """What the columns of a file with no header are: those of training, with or without the target."""
+        return [list(self.header), [name for name in self.header if name != self.target]]
+
+    def encode(self, sheet: Sheet, date_order: str | None = None) -> Array:
+        """(rows, features) float32."""
+        names = sheet.batch.column_names
+        found = {column.name: match_name(column.name, names) for column in self.used}
+        if absent := [name for name, match in found.items() if match is None]:
+            others = [name for name in names if name not in self.header]
+            advice = hint(absent[0], others) if others and len(absent) < len(found) else ""
+            advice = (
+                advice
+                if advice.startswith("Did")
+                else "If it has no header, say so with --no-header." * (len(absent) == len(found))
+            )
+            listed = ", ".join(map(repr, absent[:10])) + (", ..." if len(absent) > 10 else "")
+            raise InputError(f"{sheet.where} lacks columns that the model was trained on: {listed}. {advice}".strip())
+        parts = [
+            part
+            for column in self.used
+            for part in column.expand(column.parse(sheet, sheet.cells(str(found[column.name])), date_order))
+        ]
+        return stack(parts)
+
+
+def stack(parts: Sequence[Array]) -> Array:
+    return np.ascontiguousarray(np.stack(parts).T)
+
+
+def match_name(name: str, names: Sequence[str]) -> str | None:
+    """`name` itself, or the only one of `names` that differs from it just in case."""
+    if name in names:
+        return name
+    same = [candidate for candidate in names if candidate.casefold() == name.strip().casefold()]
+    return same[0] if len(same) == 1 else None

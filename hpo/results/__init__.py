@@ -1,0 +1,1 @@
+"""What a sweep gives back: the ensemble, its expected score, predictions and summaries."""

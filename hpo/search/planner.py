@@ -1,0 +1,114 @@
+"""Share a sweep's budget between its studies."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from hpo.metrics import Scorer
+from hpo.results.blend import Blender
+from hpo.search.study import Proposal, Study, by_model
+from hpo.stores.files import Files
+from hpo.stores.ledger import Ledger
+from hpo.stores.records import Trial
+from trainers import FAMILIES
+from trainers.watch import Array
+
+_FLOOR = 0.05  # a study outside the blend keeps this much weight, so that it can still catch up
+_FIRST_SHARE, _LATER_SHARE = 0.18, 0.35  # of the time budget, for one trial
+_N_BLENDED = 4  # leaders of each study
+_MAX_ROWS = 8000
+
+
+class Planner:
+    def __init__(self, ledger: Ledger, files: Files) -> None:
+        self._ledger, self._files, self.spec = ledger, files, ledger.sweep.spec
+        self.scorer = Scorer(ledger.sweep.metric, files.schema.transform)
+        self.shape = files.table.shape(files.schema.features, len(files.schema.labels))
+        models = [model for model in FAMILIES if model in self.spec.models]
+        self.studies = {model: Study(self.spec, model, self.shape) for model in models}
+        self._rows = slice(None, None, -(-len(files.table.validated) // _MAX_ROWS))
+        self._blender = Blender(self.scorer, files.table.y[files.table.validated][self._rows])
+        self._errors: dict[int, Array] = {}
+        self._weights: Counter[str] = Counter()
+
+    def observe(self) -> None:
+        grouped, after_trial = by_model(list(self._ledger.trials.values())), self._ledger.clock.after_trial
+        for model, study in self.studies.items():
+            study.observe(grouped.get(model, []), after_trial)
+
+    def seconds_left(self) -> float:
+        """For training. The rest of the budget is kept for the ensemble, the last uploads and the exit."""
+        clock, table = self._ledger.clock, self._files.table
+        if clock.seconds is None:
+            return math.inf
+        reserve = 0.6 + min(0.002 * clock.seconds, 2) + table.y.size * 2e-6
+        return (clock.deadline - time.time() if clock.deadline else clock.seconds) - reserve
+
+    def open_studies(self) -> list[Study]:
+        """Those that may start a trial now. None are left when the budget is spent."""
+        ledger, limit = self._ledger, self.spec.budget.trials
+        if ledger.clock.stopped or (limit and len(ledger.having("complete", "pruned", "running")) >= limit):
+            return []
+        if self.seconds_left() < 0.4:
+            # However short the budget, one trial is run, so that there is a model.
+            tried = [t for t in ledger.having("pruned", "failed") if t.id > ledger.clock.after_trial]
+            if ledger.having("complete", "running") or len(tried) >= len(self.studies):
+                return []
+        waiting = {trial.model for trial in ledger.having("waiting")}
+        return [
+            study
+            for study in self.studies.values()
+            if (not study.exhausted or study.model in waiting) and not study.broken(ledger.clock.after_trial)
+        ]
+
+    def allowance(self, model: str) -> float:
+        """The seconds that a trial should be sized for."""
+        share = _LATER_SHARE if self.studies[model].trials or len(self.studies) == 1 else _FIRST_SHARE
+        if self.spec.search.method == "grid" or self.spec.budget.trials == 1:
+            share = 1  # each of these trials was asked for, and is wanted whole
+        return max(0.05, min(self.seconds_left() * 0.9, (self._ledger.clock.seconds or math.inf) * share))
+
+    def choose(self, models: Collection[str], prefer_gpu: bool) -> Trial | Proposal | None:
+        """A trial waiting to be run again, else a new one from the study that has given most for its time."""
+        studies = [study for study in self.open_studies() if study.model in models]
+        for trial in self._ledger.having("waiting"):
+            if any(study.model == trial.model for study in studies):
+                return trial
+        self._weigh()
+        fallback = None
+        for study in sorted(studies, key=lambda s: (prefer_gpu and not s.family.uses_gpu, -self._promise(s))):
+            allowance = self.allowance(study.model)
+            if proposal := study.propose(allowance):
+                if proposal.cost * study.pace < 2 * allowance or not study.trials:
+                    return proposal
+                fallback = fallback or proposal
+        # Nothing fits. Cutting a trial very short only pays if much time is left, or there is no model yet.
+        return fallback if self.seconds_left() > 1.5 or not self._ledger.having("complete") else None
+
+    def _promise(self, study: Study) -> float:
+        """Weight in the blend for each second spent, fading as the study's trials stop improving."""
+        if not study.trials:
+            return math.inf
+        n_since_best = len(study.trials) - 1 - study.leaders[0].number if study.leaders else 0
+        weight = self._weights[study.model] if study.leaders else 1 / len(self.studies)
+        return (_FLOOR + weight) / (1 + n_since_best / 30) / study.spent(timed=self.spec.budget.trials is None)
+
+    def _weigh(self) -> None:
+        """Blend the leaders whose predictions are on this machine. On other machines, others stand in."""
+        owner = self._files.owner
+        local = ([t for t in study.leaders if t.owner == owner][:_N_BLENDED] for study in self.studies.values())
+        leaders = [trial for trials in local for trial in trials]
+        if not leaders or {trial.id for trial in leaders} == set(self._errors):
+            return
+        self._errors = {
+            t.id: self._errors[t.id]
+            if t.id in self._errors
+            else self._blender.errors(self._files.predictions(t)["crossfit"][self._rows])
+            for t in leaders
+        }
+        self._weights = Counter()
+        for trial, weight in zip(leaders, self._blender.weights(np.stack([*self._errors.values()]), 12), strict=True):
+            self._weights[trial.model] += weight

@@ -1,0 +1,84 @@
+"""Where a sweep's stores and working files are."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpo.errors import InputError
+
+# MLflow reports usage and fetches a model catalogue by default, and retries a dead server for minutes.
+MLFLOW_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a repeated POST could make a run twice
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT": "120",
+}
+MLFLOW_PORT = 5000
+DASHBOARD_PORT = 8080
+_DEFAULT_GRACE = 30
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords in any URLs."""
+    return re.sub(r"(?i)(password=)[^&\s]+", r"\1***", re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", text))
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    home: Path
+    storage: str
+    tracking: str
+    grace: int  # seconds without a heartbeat before a worker counts as dead
+
+    @classmethod
+    def resolve(cls, home: Path, storage: str | None = None, tracking: str | None = None) -> "Settings":
+        home = home.expanduser().resolve()
+        grace = os.environ.get("HPO_GRACE", str(_DEFAULT_GRACE))
+        if not grace.isdecimal() or int(grace) < 2:
+            raise InputError(f"HPO_GRACE must be a whole number of seconds, 2 or more; found {grace!r}.")
+        storage = _normalise(storage or f"sqlite:///{home / 'optuna.db'}")
+        tracking = _normalise(tracking or f"sqlite:///{home / 'mlflow.db'}")
+        if not storage.startswith(("sqlite:///", "postgresql")):
+            raise InputError(f"OPTUNA_STORAGE must start with sqlite:/// or postgresql://; found {redact(storage)!r}.")
+        if not tracking.startswith(("sqlite:///", "postgresql", "http://", "https://")):
+            raise InputError(
+                "MLFLOW_TRACKING_URI must start with http://, https://, sqlite:/// or postgresql://; "
+                f"found {redact(tracking)!r}."
+            )
+        if _database(storage) == _database(tracking):
+            raise InputError("OPTUNA_STORAGE and MLFLOW_TRACKING_URI name the same database. Each needs its own.")
+        return cls(home, storage, tracking, int(grace))
+
+    @property
+    def heartbeat(self) -> float:
+        return self.grace / 6
+
+    @property
+    def tracking_server(self) -> str | None:
+        """The MLflow server's address without credentials, if there is one."""
+        return re.sub(r"://.*@", "://", self.tracking).rstrip("/") if self.tracking.startswith("http") else None
+
+    def run_url(self, experiment_id: str, run_id: str) -> str:
+        base = os.environ.get("HPO_MLFLOW_UI") or self.tracking_server or f"http://127.0.0.1:{MLFLOW_PORT}"
+        return f"{base}/#/experiments/{experiment_id}/runs/{run_id}"
+
+
+def sqlite_path(url: str) -> Path | None:
+    return Path(url.removeprefix("sqlite:///")) if url.startswith("sqlite:///") else None
+
+
+def _normalise(url: str) -> str:
+    if path := sqlite_path(url):
+        return f"sqlite:///{path.resolve()}"
+    url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
+    return url.replace("{", "%7B").replace("}", "%7D")  # Optuna treats a URL as a format string
+
+
+def _database(url: str) -> str:
+    place = re.sub(r"^postgresql[+\w]*://(.*@)?", "", url.split("?")[0])
+    return place.replace("localhost", "127.0.0.1").replace(":5432/", "/")

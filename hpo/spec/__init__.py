@@ -1,0 +1,1 @@
+"""The sweep file: its typed form, and reading it."""

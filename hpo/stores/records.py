@@ -1,0 +1,110 @@
+"""What is stored with a sweep's studies and trials. Changing these changes the stored format."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from hpo.spec.types import Spec
+
+FORMAT = 1
+State = Literal["complete", "pruned", "failed", "running", "waiting"]
+
+
+class Sweep(BaseModel, frozen=True):
+    format: int = FORMAT
+    key: str  # tells this sweep from an earlier one of the same name
+    spec: Spec
+    data_hash: str
+    n_rows: int
+    n_folds: int
+    versions: dict[str, str]
+
+    @property
+    def metric(self) -> str:
+        return str(self.spec.metric)
+
+
+class Clock(BaseModel, frozen=True):
+    """The latest `run` or `submit`."""
+
+    seconds: float | None = None
+    deadline: float | None = None  # Unix time; a submitted sweep gets it with its first trial
+    stopped: bool = False
+    after_trial: int = 0  # failures up to this trial id belong to earlier runs
+
+
+class Runs(BaseModel, frozen=True):
+    """The sweep's place in MLflow."""
+
+    experiment: str
+    sweep: str
+    studies: dict[str, str]
+    spec: str  # the digest of the spec last recorded there
+
+
+class Presence(BaseModel, frozen=True):
+    seen: float
+    slots: int
+    device: str
+
+
+class Record(BaseModel, frozen=True):
+    """A trial's details beyond what Optuna keeps."""
+
+    params: dict[str, Any]
+    worker: str
+    owner: str  # the home folder that holds its files until they are in MLflow
+    started: float
+    cost: float  # the family's uncalibrated estimate
+    start: int | None = None  # its place among the family's first configurations
+    ended: float | None = None
+    seconds: float = 0.0
+    score: float | None = None
+    fold_scores: list[float | None] = []
+    stages: list[float | None] = []
+    device: str = ""
+    shrunk: bool = False
+    reason: str = ""
+    traceback: str = ""
+    run_id: str | None = None
+
+
+class Trial(Record, frozen=True):
+    id: int
+    model: str
+    number: int
+    state: State
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{self.number}"
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("running", "waiting")
+
+    @property
+    def why(self) -> str:
+        return self.reason or ("its worker stopped responding" if self.state == "failed" else "")
+
+
+class Interval(BaseModel, frozen=True):
+    score: float
+    low: float
+    high: float
+
+
+class Recipe(BaseModel, frozen=True):
+    """How to turn trials' predictions into one."""
+
+    members: dict[int, float]  # trial id -> weight
+    sharpness: float = 1.0  # probabilities are raised to this power
+    class_weights: list[float] | None = None
+
+
+class Result(BaseModel, frozen=True):
+    n_complete: int  # the trials it was chosen from
+    recipe: Recipe
+    estimate: Interval | None
+    test: Interval | None
+    published: bool = False

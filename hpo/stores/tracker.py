@@ -1,0 +1,233 @@
+"""Everything that talks to MLflow. `publish` runs in a process of its own, off the training path.
+
+It can be stopped at any point and run again: a run is found by its tag before another is made, a batch is
+sent again with its original timestamps, and a trial is linked to its run only once the run is whole.
+"""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from hpo.errors import HpoError
+from hpo.settings import MLFLOW_ENVIRONMENT, Settings, redact, sqlite_path
+
+os.environ.update(MLFLOW_ENVIRONMENT)  # read when MLflow is imported
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from hpo.results.summary import summarise
+from hpo.stores.database import Database
+from hpo.stores.files import Files
+from hpo.stores.ledger import Ledger
+from hpo.stores.records import Runs, Trial
+from hpo.work.trial import CHECKPOINT, CURVES, PREDICTIONS
+
+_STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}  # MLflow has no status for pruned
+
+
+@contextmanager
+def _client(settings: Settings) -> Iterator[MlflowClient]:
+    try:
+        yield _connect(settings)
+    except (MlflowException, OSError, sqlite3.Error) as error:
+        raise HpoError(redact(f"Cannot use MLflow at {settings.tracking}: {error}")[:600]) from None
+
+
+@cache
+def _connect(settings: Settings) -> MlflowClient:
+    if not settings.tracking_server:
+        with Database(settings).exclusive("mlflow schema"):
+            if (path := sqlite_path(settings.tracking)) and not path.exists():
+                _create_sqlite(path)
+            return MlflowClient(settings.tracking)
+    return MlflowClient(settings.tracking)
+
+
+def _create_sqlite(path: Path) -> None:
+    """Under another name first: MLflow cannot recover from a half-made schema."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".new") as scratch:
+        new, here = Path(scratch, "mlflow.db"), Path.cwd()
+        os.chdir(scratch)  # MLflow makes ./mlruns as it starts
+        try:
+            MlflowClient(f"sqlite:///{new}").search_experiments()
+        finally:
+            os.chdir(here)
+        with closing(sqlite3.connect(new)) as source, closing(sqlite3.connect(copy := new.with_name("copy"))) as target:
+            source.backup(target)
+            target.execute("UPDATE experiments SET artifact_location = ?", [(path.parent / "artifacts/0").as_uri()])
+            target.commit()
+            target.execute("PRAGMA journal_mode=WAL")
+        copy.rename(path)
+
+
+def download(settings: Settings, run_id: str, artifact: str, folder: Path) -> Path:
+    with _client(settings) as client:
+        return Path(client.download_artifacts(run_id, artifact, str(folder)))
+
+
+@cache
+def _ledger(settings: Settings, name: str) -> Ledger:
+    return Ledger(Database(settings), name)
+
+
+def publish_all(settings: Settings, names: list[str]) -> None:
+    """One sweep's trouble does not hold up the others."""
+    errors = []
+    for name in names:
+        try:
+            publish(settings, name)
+        except HpoError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def publish(settings: Settings, name: str) -> None:
+    """Bring MLflow up to date with the sweep, and with the finished trials whose files this home holds."""
+    ledger = _ledger(settings, name).refresh()
+    files = Files(ledger)
+    with _client(settings) as client:
+        if (runs := _open_sweep(client, ledger, files)) is None:
+            return
+        with FileLock(files.root / "publish.lock"):
+            for trial in ledger.refresh().unpublished(files.owner):
+                if trial.model in runs.studies:
+                    _publish_trial(client, ledger, files, runs, trial)
+        _publish_result(client, ledger, runs)
+
+
+def _open_sweep(client: MlflowClient, ledger: Ledger, files: Files) -> Runs | None:
+    def digest() -> str:
+        return hashlib.sha256(ledger.sweep.spec.model_dump_json().encode()).hexdigest()
+
+    if ledger.runs and ledger.runs.spec == digest():
+        return ledger.runs
+    if not ledger.runs and not files.table_folder.exists():
+        return None  # the machine that has the table will do it
+    with ledger.database.exclusive(f"runs {ledger.name}"):
+        known, sweep = ledger.refresh().runs, ledger.sweep
+        if known and known.spec == digest():
+            return known
+        experiment = _experiment(client, ledger)
+        made = {}
+        for title in ("sweep", *ledger.studies):
+            tags = {"kind": "sweep" if title == "sweep" else "study", "metric": sweep.metric}
+            made[title] = _run(client, experiment, f"{sweep.key}/{title}", title, tags, look=True)
+            client.set_terminated(made[title])  # no process owns these, so none could end them later
+        run = made.pop("sweep")
+        if not known:
+            client.log_artifacts(run, str(files.table_folder), "table")
+            facts = {"target": sweep.spec.data.target, "task": sweep.spec.task, "metric": sweep.metric}
+            facts |= {"seed": str(sweep.spec.seed), "folds": str(sweep.n_folds), "data_hash": sweep.data_hash}
+            client.log_batch(run, params=_params(facts))
+        client.log_batch(run, tags=[RunTag(f"version.{name}", version) for name, version in sweep.versions.items()])
+        client.log_text(run, sweep.model_dump_json(indent=2), "sweep.json")
+        runs = Runs(experiment=experiment, sweep=run, studies=made, spec=digest())
+        with ledger.locked():
+            ledger.put("runs", runs)
+        return runs
+
+
+def _experiment(client: MlflowClient, ledger: Ledger) -> str:
+    settings = ledger.database.settings
+    if (found := client.get_experiment_by_name(ledger.name)) is None:
+        location = None if settings.tracking_server else (settings.home / "artifacts" / ledger.name).as_uri()
+        # The tag makes the UI open on the runs rather than on its tracing pages.
+        return client.create_experiment(ledger.name, location, {"mlflow.experimentKind": "custom_model_development"})
+    if found.lifecycle_stage == "deleted":  # it would block the name
+        client.restore_experiment(found.experiment_id)
+    return str(found.experiment_id)
+
+
+def _run(
+    client: MlflowClient,
+    experiment: str,
+    key: str,
+    title: str,
+    tags: Mapping[str, str],
+    *,
+    look: bool,
+    start: int | None = None,
+) -> str:
+    """The run with this key. With `look`, an earlier attempt may have made it, even twice."""
+    found = client.search_runs([experiment], f"tags.`hpo.key` = '{key}'") if look else []
+    for extra in found[1:]:
+        client.delete_run(extra.info.run_id)
+    run = found[0] if found else client.create_run(experiment, start, {**tags, "hpo.key": key}, title)
+    return str(run.info.run_id)
+
+
+def _params(values: Mapping[str, object]) -> list[Param]:
+    return [Param(name, str(value)) for name, value in values.items()]
+
+
+def _publish_trial(client: MlflowClient, ledger: Ledger, files: Files, runs: Runs, trial: Trial) -> None:
+    folder, ended = files.trial_folder(trial.id), int((trial.ended or trial.started) * 1000)
+    folder.mkdir(parents=True, exist_ok=True)
+    attempted = (folder / "attempted").exists() or trial.state == "failed"  # perhaps by a worker that died
+    (folder / "attempted").touch()
+    tags = {"mlflow.parentRunId": runs.studies[trial.model], "kind": "trial", "model": trial.model}
+    key = f"{ledger.sweep.key}/{trial.name}"
+    run = _run(client, runs.experiment, key, trial.name, tags, look=attempted, start=int(trial.started * 1000))
+
+    values = {"score": trial.score, "seconds": trial.seconds}
+    values |= {f"fold{k}/score": score for k, score in enumerate(trial.fold_scores)}
+    points = [Metric(name, value, ended, 0) for name, value in values.items() if value is not None]
+    if trial.ended and (folder / CURVES).exists():
+        for name, curve in json.loads((folder / CURVES).read_text()).items():
+            points += [Metric(name, value, ended, step) for step, value in curve if math.isfinite(value)]
+    tags = {"state": trial.state, "device": trial.device, "worker": trial.worker, "reason": trial.why[:1000]}
+    tags |= {"number": str(trial.number), "shrunk": "true" * trial.shrunk}
+    params = {name: value for name, value in trial.params.items() if value != ""}
+    client.log_batch(run, points, _params(params), [RunTag(name, value) for name, value in tags.items() if value])
+    if trial.traceback:
+        client.log_text(run, trial.traceback, "traceback.txt")
+    if trial.state == "complete":
+        client.log_artifacts(run, str(folder / CHECKPOINT), CHECKPOINT)
+        client.log_artifact(run, str(folder / PREDICTIONS))
+    client.set_terminated(run, _STATUS[trial.state], ended)
+
+    with ledger.locked():
+        if ledger.trials[trial.id] != trial:
+            return  # given up as lost meanwhile; its new owner finds this run and marks it failed
+        url = ledger.database.settings.run_url(runs.experiment, run)
+        ledger.write(trial.id, trial.model_copy(update={"run_id": run}), {"mlflow_run": url, "reason": trial.why})
+    shutil.rmtree(folder / CHECKPOINT if trial.state == "complete" else folder, ignore_errors=True)
+
+
+def _publish_result(client: MlflowClient, ledger: Ledger, runs: Runs) -> None:
+    if (result := ledger.refresh().result) is None or result.published:
+        return
+    step, ended = result.n_complete, int(max(trial.ended or 0 for trial in ledger.ranked()) * 1000)
+    for model, run in runs.studies.items():
+        if ranked := ledger.ranked(model):
+            best = Metric("best_score", ranked[0].score or 0.0, ended, step)
+            client.log_batch(run, [best], tags=[RunTag("best_trial", ranked[0].name)])
+    intervals = {"estimate": result.estimate, "test": result.test}
+    points = [
+        Metric(f"{name}/{part}", value, ended, step)
+        for name, interval in intervals.items()
+        for part, value in interval or ()
+    ]
+    client.log_batch(runs.sweep, points)
+    client.log_text(runs.sweep, json.dumps(summarise(ledger), indent=2), "summary.json")
+    with ledger.locked():
+        if ledger.result == result:
+            ledger.put("result", result.model_copy(update={"published": True}))
+
+
+def warm_up() -> None:
+    """Calling this in a new process imports MLflow there."""

@@ -1,0 +1,92 @@
+"""Start the MLflow UI and the Optuna dashboard on 127.0.0.1, and stop them together."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from hpo.errors import HpoError
+from hpo.settings import MLFLOW_ENVIRONMENT, Settings, redact
+
+HOST = "127.0.0.1"
+_START_SECONDS = 90
+
+
+def free_port(wanted: int, taken: int = 0) -> int:
+    """`wanted`, or the next one that is free."""
+    for port in range(wanted, min(wanted + 100, 65_536)):
+        with socket.socket() as probe, suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((HOST, port))
+            if port != taken:
+                return port
+    raise HpoError(f"No port from {wanted} to {wanted + 99} is free.")
+
+
+@contextmanager
+def _server(name: str, arguments: Sequence[str], environment: dict[str, str]) -> Iterator[Callable[[], None]]:
+    """Yields a check that raises if the server has ended."""
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as folder:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *arguments], env=os.environ | environment, cwd=folder,
+            stdout=log, stderr=log, start_new_session=True,
+        )  # fmt: skip
+
+        def check() -> None:
+            if process.poll() is not None:
+                log.seek(0)
+                raise HpoError(f"{name} stopped:\n{redact(log.read())[-2000:]}")
+
+        try:
+            yield check
+        finally:
+            for stop in (signal.SIGTERM, signal.SIGKILL):  # MLflow's server is a group of processes
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, stop)
+                    process.wait(5)
+
+
+def _answers(url: str) -> bool:
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=2).close()
+    except OSError as error:
+        return isinstance(error, urllib.error.HTTPError)
+    return True
+
+
+def serve(
+    settings: Settings, mlflow_port: int, dashboard_port: int, announce: Callable[[dict[str, str]], None]
+) -> None:
+    """Run until interrupted. `announce` gets the addresses once both answer."""
+    mlflow_port = free_port(mlflow_port)
+    dashboard_port = free_port(dashboard_port, mlflow_port)
+    local = {"optuna": f"http://{HOST}:{dashboard_port}"}
+    with ExitStack() as stack:
+        arguments = ["hpo.dashboard", HOST, str(dashboard_port)]
+        checks = [stack.enter_context(_server("The Optuna dashboard", arguments, {"OPTUNA_STORAGE": settings.storage}))]
+        if not settings.tracking_server:
+            local["mlflow"] = f"http://{HOST}:{mlflow_port}"
+            # URLs go in the environment, where other users cannot read their passwords.
+            environment = MLFLOW_ENVIRONMENT | {
+                "MLFLOW_BACKEND_STORE_URI": settings.tracking,
+                "MLFLOW_ARTIFACTS_DESTINATION": str(settings.home / "artifacts"),
+                "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # its jobs take 11 processes and 1.5 GB
+            }
+            arguments = ["mlflow", "server", "--host", HOST, "--port", str(mlflow_port), "--workers", "1"]
+            checks.append(stack.enter_context(_server("MLflow", arguments, environment)))
+        give_up, announced = time.time() + _START_SECONDS, False
+        while True:
+            for check in checks:
+                check()
+            if not announced and (announced := all(map(_answers, local.values()))):
+                announce({"mlflow": local.get("mlflow") or str(settings.tracking_server), "optuna": local["optuna"]})
+            if not announced and time.time() > give_up:
+                raise HpoError(f"The servers did not answer within {_START_SECONDS} seconds.")
+            time.sleep(0.2)

@@ -1,0 +1,93 @@
+"""A process that runs one call at a time, and can be killed in the middle of one.
+
+`multiprocessing` would import the caller's main module again, or fork, which hangs PyTorch and LightGBM.
+"""
+
+import os
+import pkgutil
+import subprocess
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from hpo.errors import HpoError
+
+# Each process is one trial on one core; a trainer asks for more threads itself.
+_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class DiedError(HpoError):
+    """The process ended without an answer."""
+
+
+class Child:
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+            stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | _ENVIRONMENT,
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+        theirs.close()
+        self.busy = False
+
+    def call(self, function: str, *arguments: object) -> None:
+        """Start `module:function`. The caller need not import it."""
+        self.busy = True
+        try:
+            self.connection.send((function, arguments))
+        except BrokenPipeError:
+            return  # `result` reports the death
+
+    @property
+    def ready(self) -> bool:
+        return self.busy and self.connection.poll()
+
+    def result(self) -> Any:
+        """Wait for the call to end, and return what it returned or raise what it raised."""
+        self.busy = False
+        try:
+            answer = self.connection.recv()
+        except (EOFError, ConnectionResetError):
+            code = self._process.wait()
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            raise DiedError(f"its process {how}{', perhaps for lack of memory' * (code == -9)}") from None
+        if isinstance(answer, HpoError):
+            raise answer
+        return answer
+
+    def kill(self) -> None:
+        self.busy = False
+        with self._process:
+            self._process.kill()
+        self.connection.close()
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _serve(connection: Connection) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    while True:
+        function, arguments = connection.recv()
+        try:
+            answer = pkgutil.resolve_name(function)(*arguments)
+        except HpoError as error:
+            answer = error
+        except Exception:
+            answer = HpoError(traceback.format_exc())
+        connection.send(answer)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        os._exit(1)

@@ -1,0 +1,100 @@
+"""The part of gradient boosting that LightGBM and XGBoost share: inputs, early stopping and deadlines."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from trainers import checkpoint, target_stats
+from trainers.contract import Array, Predict, Problem, PrunedError, Shape, Training
+from trainers.space import Param, Params
+from trainers.target_stats import State
+
+PARAMS = {
+    "n_estimators": Param(20_000, 1, aliases=("num_iterations", "num_boost_round", "num_round")),
+    "early_stopping_rounds": Param(0, aliases=("early_stopping_round",)),  # 0: set by the learning rate
+    "target_stats": Param(False),
+}
+_MAX_NATIVE_LEVELS = 64  # with target statistics, splitting on more levels than this only overfits
+
+
+class Booster(Protocol):
+    """One fold's model as it grows."""
+
+    def grow(self) -> None: ...
+    def predict_valid(self) -> Array: ...
+    def predict_train(self) -> Array: ...
+    def save(self, stem: Path, n_rounds: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Inputs:
+    state: State
+    train: Array
+    valid: Array
+    categorical: list[bool]
+
+
+def fold_inputs(problem: Problem, fold: int, stats: bool) -> Inputs:
+    state, extra = target_stats.fit(problem, fold) if stats else ({}, target_stats.transform({}, problem.x))
+    features, rows = problem.features, problem.folds[fold]
+    kept = [i for i, f in enumerate(features) if not (stats and f.many_codes and f.n_levels > _MAX_NATIVE_LEVELS)]
+    train, valid = (np.hstack([problem.x[part][:, kept], extra[part]]) for part in (rows.train, rows.valid))
+    categorical = [features[i].n_levels > 0 for i in kept] + [False] * extra.shape[1]
+    return Inputs({**state, "kept": np.array(kept, np.int64)}, train, valid, categorical)
+
+
+def library_params(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name not in PARAMS}
+
+
+def expected_rounds(params: Params, shape: Shape) -> float:
+    """Roughly where early stopping ends: later with a lower rate, and with more rows to learn from."""
+    return float(min(params["n_estimators"], 3 * shape.n_rows**0.25 / params["learning_rate"]))
+
+
+def fit(training: Training, start: Callable[[Training, int], tuple[State, Booster]]) -> None:
+    params, n_folds = training.params, len(training.watches)
+    patience = params["early_stopping_rounds"] or max(20, round(2.5 / params["learning_rate"]))
+    saving = 0.0  # seconds that the last fold took to save
+    for fold, watch in enumerate(training.watches):
+        share_ends = time.time() + (training.deadline - time.time()) / (n_folds - fold) - saving
+        state, booster = start(training, fold)
+        next_look = 1
+        for n_rounds in range(1, params["n_estimators"] + 1):
+            booster.grow()
+            late = time.time() > share_ends
+            if n_rounds < min(next_look, params["n_estimators"]) and not late:
+                continue
+            # Scoring every round would cost as much as growing a small tree.
+            next_look = n_rounds + max(1, min(n_rounds // 8, patience // 5))
+            if not math.isfinite(watch.update(n_rounds, booster.predict_valid(), booster.predict_train)):
+                raise PrunedError(f"diverged: fold {fold}'s loss is not finite at round {n_rounds}")
+            training.shrunk |= late
+            if late or n_rounds - watch.best_step >= patience:
+                break
+        training.on_stage(fold < n_folds - 1)
+        saving = time.time()
+        booster.save(training.folder / f"fold{fold}", watch.best_step)
+        checkpoint.save_fold(training.folder, fold, state)
+        saving = time.time() - saving
+
+
+def load(folder: Path, load_fold: Callable[[Path], Predict]) -> Predict:
+    folds = [(state, load_fold(folder / f"fold{i}")) for i, state in enumerate(checkpoint.load_folds(folder))]
+
+    def predict(x: Array) -> Array:
+        each = [model(np.hstack([x[:, s["kept"]], target_stats.transform(s, x)])) for s, model in folds]
+        return np.asarray(np.mean(each, axis=0, dtype=np.float64))
+
+    return predict
+
+
+def as_predictions(output: Array, classes: bool) -> Array:
+    """Both libraries give only the second class's probability when there are two."""
+    output = output.astype(np.float64)
+    return np.column_stack([1 - output, output]) if classes and output.ndim == 1 else output

@@ -1,0 +1,160 @@
+"""The training loop: epochs, schedule, weight averaging, early stopping and the deadline."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers import encoding
+from trainers.contract import Problem, PrunedError, Training, count_outputs
+from trainers.mlp import hidden_widths, model
+from trainers.mlp.network import Architecture, Buffer, Inputs, initialise
+from trainers.mlp.optimizer import SCHEDULES
+from trainers.mlp.step import Step
+from trainers.space import Params
+from trainers.target_stats import State
+
+_N_STAGES = 10
+_FIRST_PRUNABLE_STAGE = 5  # before this, a slow starter looks the same as a bad network
+_AVERAGE_EVERY = 4  # steps
+_MIN_BF16_PRODUCT = 300_000  # multiplications in a layer; below this, bf16's fixed cost outweighs its speed
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def choose_dtype(params: Params, arch: Architecture, device: torch.device) -> torch.dtype:
+    largest = params["batch_size"] * max(map(math.prod, arch.layer_shapes.values()))
+    pays = params["precision"] == "auto" and largest > _MIN_BF16_PRODUCT and has_bf16(device)
+    return torch.bfloat16 if pays or params["precision"] == "bf16" else torch.float32
+
+
+def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Architecture, list[State], Inputs, Tensor]:
+    """Encode the table and its target once for each fold."""
+    settings = {
+        "scaling": params["scaling"],
+        "stats": params["target_stats"],
+        "embed": params["category_embedding"] > 0,
+    }
+    fitted = [
+        problem.remember(f"mlp {settings['stats']}", str(settings), k, partial(encoding.fit, problem, k, **settings))
+        for k in range(len(problem.folds))
+    ]
+    states, encoded = [dict(state) for state, _ in fitted], [rows for _, rows in fitted]
+    n_continuous = sum(not feature.n_levels and not feature.binary for feature in problem.features)
+    arch = Architecture(
+        d_dense=encoded[0].numbers.shape[1] + encoded[0].flags.shape[1],
+        widths=hidden_widths(params),
+        d_out=count_outputs(problem.n_classes),
+        activation=params["activation"],
+        n_periodic=n_continuous if params["embedding"] == "periodic" else 0,
+        d_periodic=params["embedding_size"],
+        n_embedded=encoded[0].codes.shape[1],
+        d_embedding=params["category_embedding"],
+        n_slots=int(states[0]["sizes"][1]),
+    )
+    targets = np.tile(problem.y, (len(states), 1))
+    if not problem.n_classes:
+        for k, fold in enumerate(problem.folds):
+            mean, spread = states[k]["target"] = np.array([problem.y[fold.train].mean(), problem.y[fold.train].std()])
+            targets[k] = (problem.y - mean) / (spread or 1)
+    kind = torch.int64 if problem.n_classes > 2 else torch.float32
+    inputs = model.pack_inputs(arch, encoded, choose_dtype(params, arch, device), device)
+    return arch, states, inputs, torch.tensor(targets.reshape(-1, 1), dtype=kind, device=device)
+
+
+def epochs(problem: Problem, batch_size: int, seed: int, device: torch.device) -> Iterator[Sequence[Tensor]]:
+    """Each epoch's batches, as (K * B,) positions in the inputs. A short last batch wraps round to the first."""
+    rng = np.random.default_rng(seed)
+    n_steps = -(-max(len(fold.train) for fold in problem.folds) // batch_size)
+    while True:
+        orders = [
+            np.resize(rng.permutation(fold.train), (n_steps, batch_size)) + k * len(problem.y)
+            for k, fold in enumerate(problem.folds)
+        ]
+        yield torch.from_numpy(np.hstack(orders)).to(device).unbind()
+
+
+class Judge:
+    """Scores the folds after an epoch, and keeps each one's best weights."""
+
+    def __init__(
+        self, training: Training, arch: Architecture, weights: Buffer, inputs: Inputs, states: list[State]
+    ) -> None:
+        folds, self._watches = training.problem.folds, training.watches
+        self._weights, self._patience = weights, training.params["patience"] or math.inf
+        samples = [fold.train[watch.train_positions] for fold, watch in zip(folds, self._watches, strict=True)]
+        self._predict_train = model.Predictor(arch, weights, inputs, states, samples)
+        self._predict_valid = model.Predictor(arch, weights, inputs, states, [fold.valid for fold in folds])
+        self.best = {name: view.clone() for name, view in weights.exact.items()}
+        self.active = list(range(len(folds)))
+
+    def __call__(self, epoch: int) -> None:
+        self._weights.round_down()
+        valid, train = self._predict_valid(), cache(self._predict_train)
+        for k in self.active:
+            if not math.isfinite(self._watches[k].update(epoch, valid[k], lambda k=k: train()[k])):  # type: ignore[misc]
+                raise PrunedError(f"diverged: fold {k}'s loss is not finite at epoch {epoch}")
+        improved = [k for k in self.active if self._watches[k].best_step == epoch]
+        for name, view in self._weights.exact.items():
+            for k in improved:
+                self.best[name][k] = view[k]
+        self.active = [k for k in self.active if epoch - self._watches[k].best_step < self._patience]
+
+
+@torch.inference_mode()
+def fit(training: Training) -> None:
+    if training.device == "auto":
+        training.device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_num_threads(training.n_threads)
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay into denormals, which are slow
+    try:
+        _train(training, torch.device(training.device))
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _train(training: Training, device: torch.device) -> None:
+    problem, n_rows = training.problem, max(len(fold.train) for fold in training.problem.folds)
+    params = training.params | {"batch_size": min(training.params["batch_size"], n_rows)}
+    arch, states, inputs, targets = prepare(problem, params, device)
+    generator = torch.Generator(device).manual_seed(training.seed)
+    weights = Buffer(arch, len(states), inputs.dense.dtype, device)
+    initialise(weights, arch, params["embedding_scale"], generator)
+    step = Step(arch, weights, inputs, targets, problem.objective, params, generator)
+    average = Buffer(arch, len(states), inputs.dense.dtype, device) if params["averaging"] else weights
+    judge = Judge(training, arch, average, inputs, states)
+    schedule, n_steps = SCHEDULES[params["schedule"]], params["epochs"] * -(-n_rows // params["batch_size"])
+
+    started, n_done, n_stages, done = time.time(), 0, 0, 0.0
+    seconds = max(1e-9, (training.deadline - started) * 0.95)  # the rest is for the last scoring
+    for epoch, batches in enumerate(epochs(problem, params["batch_size"], training.seed, device), 1):
+        for rows in batches:
+            step(rows, params["learning_rate"] * schedule(done))
+            if average is not weights and n_done % _AVERAGE_EVERY == 0:
+                # The average reaches back over this share of the steps so far.
+                average.flat.lerp_(weights.flat, _AVERAGE_EVERY / (_AVERAGE_EVERY + params["averaging"] * n_done))
+            n_done += 1
+            # When the clock runs ahead of the steps it drives the schedule, so a trial cut short still anneals.
+            # It joins in only after a fifth of the time, so a slow first step does not alter a trial that fits.
+            clock = ((time.time() - started) / seconds - 0.2) / 0.8
+            training.shrunk |= clock > n_done / n_steps
+            done = max(n_done / n_steps, clock)
+            if done >= 1:
+                break
+        judge(epoch)
+        last = done >= 1 or not judge.active
+        while n_stages < min(_N_STAGES, max(1, int(done * _N_STAGES))):
+            n_stages += 1
+            training.on_stage(n_stages >= _FIRST_PRUNABLE_STAGE and not last)
+        if last:
+            break
+    model.save(training.folder, arch, judge.best, states)

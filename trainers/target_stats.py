@@ -1,0 +1,68 @@
+"""Replace codes with many levels by their target mean and their count, learned on training rows only."""
+
+import numpy as np
+
+from trainers.contract import Array, Problem
+
+State = dict[str, Array]
+
+_SMOOTHING = 5.0  # the overall mean counts as this many rows of every level
+_N_PARTS = 10
+_MAX_CLASSES = 4  # with more classes, only the commonest get a column
+
+
+def fit(problem: Problem, fold: int) -> tuple[State, Array]:
+    """Return the fitted statistics, and their columns for every row of the table.
+
+    A training row's means come from other parts of the training rows, so it never sees its own target.
+    """
+    return problem.remember("target_stats", None, fold, lambda: _fit(problem, problem.folds[fold].train))
+
+
+def _fit(problem: Problem, train: Array) -> tuple[State, Array]:
+    targets = _targets(problem.y[train], problem.n_classes)
+    part = np.random.default_rng(0).integers(_N_PARTS, size=len(train))
+    columns = [i for i, feature in enumerate(problem.features) if feature.many_codes]
+    state: State = {"stats.columns": np.array(columns, np.int64)}
+    own: list[Array] = []
+    for column in columns:
+        keys, level = np.unique(_keys(problem.x[train, column]), return_inverse=True)
+        cell, n_cells = level * _N_PARTS + part, len(keys) * _N_PARTS
+        counts = np.bincount(cell, minlength=n_cells).reshape(-1, _N_PARTS)
+        count = counts.sum(1)
+        table = [np.log1p(count)]
+        own.append(np.log1p(count[level] - 1))
+        for target in targets:
+            sums = np.bincount(cell, target, n_cells).reshape(-1, _N_PARTS)
+            total = sums.sum(1)
+            table.append(total / (count + _SMOOTHING))
+            own.append((total[level] - sums[level, part]) / (count[level] - counts[level, part] + _SMOOTHING))
+        state[f"stats.keys.{column}"] = keys
+        state[f"stats.table.{column}"] = np.column_stack(table).astype(np.float32)
+    values = transform(state, problem.x)
+    for i, column_values in enumerate(own):
+        values[train, i] = column_values
+    return state, values
+
+
+def transform(state: State, x: Array) -> Array:
+    """(rows, statistics). An unseen level gets zeros: no count, and no shift from the overall mean."""
+    blocks = [np.empty((len(x), 0), np.float32)]
+    for column in state.get("stats.columns", ()):
+        keys, wanted = state[f"stats.keys.{column}"], _keys(x[:, column])
+        at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        blocks.append(state[f"stats.table.{column}"][at] * (keys[at] == wanted)[:, None])
+    return np.hstack(blocks)
+
+
+def _keys(values: Array) -> Array:
+    return np.where(np.isnan(values), np.float32(-np.inf), values)
+
+
+def _targets(y: Array, n_classes: int) -> list[Array]:
+    if n_classes:
+        commonest = np.argsort(-np.bincount(y, minlength=n_classes), kind="stable")
+        targets = [(y == label).astype(np.float64) for label in commonest[: min(n_classes - 1, _MAX_CLASSES)]]
+    else:
+        targets = [y]
+    return [(target - target.mean()) / (target.std() or 1) for target in targets]
