@@ -44,13 +44,19 @@ def run_hpo(folder: Path, seconds: float, extra: list[str]) -> dict:
                          "--time", f"{seconds}s", "--json", *shared, *extra)  # fmt: skip
         wall = time.monotonic() - started
         proba = [] if task == "regression" else ["--proba"]
-        output(hpo, "predict", "race", folder / "test.csv", "-o", f"{home}/out.csv", *proba, *shared)
-        predicted = pd.read_csv(f"{home}/out.csv").to_numpy(np.float64)
-    y = pd.read_csv(folder / "answers.csv")["target"].to_numpy()
+        y, losses = pd.read_csv(folder / "answers.csv")["target"].to_numpy(), {}
+        for model in ("ensemble", "best") if seconds == 60 else ("ensemble",):
+            output(
+                hpo, "predict", "race", folder / "test.csv", "-o", f"{home}/out.csv", "--model", model, *proba, *shared
+            )
+            predicted = pd.read_csv(f"{home}/out.csv").to_numpy(np.float64)
+            losses[model] = round(loss(y, predicted[:, 0] if task == "regression" else predicted, task), 5)
     result = json.loads(printed)
     return {
         "wall": round(wall, 1),
-        "loss": round(loss(y, predicted[:, 0] if task == "regression" else predicted, task), 5),
+        "loss": losses["ensemble"],
+        "best_trial_loss": losses.get("best"),
+        "weights": {model["model"]: round(model["weight"], 2) for model in result["models"]},
         "trials": result["trials"]["complete"] + result["trials"]["pruned"],
         "estimate": result["estimate"],
     }

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from trainers import checkpoint, target_stats
-from trainers.contract import Array, Predict, Problem, PrunedError, Shape, Training
+from trainers.contract import SMALL_TABLE, Array, Predict, Problem, PrunedError, Shape, Training
 from trainers.space import Param, Params
 from trainers.target_stats import State
 
@@ -19,7 +19,8 @@ PARAMS = {
     "early_stopping_rounds": Param(0, aliases=("early_stopping_round",)),  # 0: set by the learning rate
     "target_stats": Param(False),
 }
-_MAX_NATIVE_LEVELS = 64  # with target statistics, splitting on more levels than this only overfits
+_MIN_GAIN = 3e-4  # of the loss; by default, rounds that gain less do not count as progress
+MAX_NATIVE_LEVELS = 64  # with target statistics, splitting on more levels than this only overfits
 
 
 class Booster(Protocol):
@@ -42,7 +43,7 @@ class Inputs:
 def fold_inputs(problem: Problem, fold: int, stats: bool) -> Inputs:
     state, extra = target_stats.fit(problem, fold) if stats else ({}, target_stats.transform({}, problem.x))
     features, rows = problem.features, problem.folds[fold]
-    kept = [i for i, f in enumerate(features) if not (stats and f.many_codes and f.n_levels > _MAX_NATIVE_LEVELS)]
+    kept = [i for i, f in enumerate(features) if not (stats and f.many_codes and f.n_levels > MAX_NATIVE_LEVELS)]
     train, valid = (np.hstack([problem.x[part][:, kept], extra[part]]) for part in (rows.train, rows.valid))
     categorical = [features[i].n_levels > 0 for i in kept] + [False] * extra.shape[1]
     return Inputs({**state, "kept": np.array(kept, np.int64)}, train, valid, categorical)
@@ -52,19 +53,26 @@ def library_params(params: Params) -> Params:
     return {name: value for name, value in params.items() if name not in PARAMS}
 
 
+def feature_share(shape: Shape) -> float:
+    """Of the features, for each tree: fewer on wide tables, more where many rows can support interactions."""
+    return float(max(0.2, min(0.9, 2 / len(shape.features) ** 0.5 * max(1, shape.n_rows / 10_000) ** 0.2)))
+
+
 def expected_rounds(params: Params, shape: Shape) -> float:
     """Roughly where early stopping ends: later with a lower rate, and with more rows to learn from."""
-    return float(min(params["n_estimators"], 3 * shape.n_rows**0.25 / params["learning_rate"]))
+    factor = 2 if shape.n_classes == 2 or shape.n_rows < SMALL_TABLE else 4.5
+    return float(min(params["n_estimators"], factor * shape.n_rows**0.25 / params["learning_rate"]))
 
 
 def fit(training: Training, start: Callable[[Training, int], tuple[State, Booster]]) -> None:
     params, n_folds = training.params, len(training.watches)
     patience = params["early_stopping_rounds"] or max(20, round(2.5 / params["learning_rate"]))
+    min_gain = 0 if params["early_stopping_rounds"] else _MIN_GAIN
     saving = 0.0  # seconds that the last fold took to save
     for fold, watch in enumerate(training.watches):
         share_ends = time.time() + (training.deadline - time.time()) / (n_folds - fold) - saving
         state, booster = start(training, fold)
-        next_look = 1
+        next_look, mark, marked_at = 1, math.inf, 0
         for n_rounds in range(1, params["n_estimators"] + 1):
             booster.grow()
             late = time.time() > share_ends
@@ -75,7 +83,9 @@ def fit(training: Training, start: Callable[[Training, int], tuple[State, Booste
             if not math.isfinite(watch.update(n_rounds, booster.predict_valid(), booster.predict_train)):
                 raise PrunedError(f"diverged: fold {fold}'s loss is not finite at round {n_rounds}")
             training.shrunk |= late
-            if late or n_rounds - watch.best_step >= patience:
+            if watch.best_loss < mark * (1 - min_gain):
+                mark, marked_at = watch.best_loss, watch.best_step
+            if late or n_rounds - marked_at >= patience:
                 break
         training.on_stage(fold < n_folds - 1)
         saving = time.time()

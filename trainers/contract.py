@@ -15,6 +15,7 @@ T = TypeVar("T")
 Objective = Literal["squared", "absolute", "classes"]
 # Rows of features -> the mean over the fold models: (rows,) numbers or (rows, classes) probabilities.
 Predict = Callable[[Array], Array]
+SMALL_TABLE = 2500  # rows in a fold; below this, models need far more regularisation
 # Past this many cells over all folds, keeping every fold's encoding would multiply the memory.
 _MAX_CACHED_CELLS = 100_000_000
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers import boosting
-from trainers.contract import Array, Family, Predict, Shape, Training
+from trainers.contract import SMALL_TABLE, Array, Family, Predict, Shape, Training
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
 
@@ -48,6 +48,7 @@ def _space(shape: Shape) -> Space:
         "bagging_fraction": Range(0.6, 1.0),
         "lambda_l2": Range(1e-3, 30.0, log=True),
         "extra_trees": (False, True),
+        "max_delta_step": 2.0 if shape.n_classes > 2 else 0.0,  # unbounded, softmax diverges at high rates
         "max_bin": (255, 1023) if shape.n_rows > 5000 else 255,
         "max_cat_to_onehot": (4, 32) if any(f.n_levels > 4 for f in shape.features) else 4,
         "min_data_per_group": max(5, min(100, shape.n_rows // 100)),
@@ -56,8 +57,8 @@ def _space(shape: Shape) -> Space:
 
 
 def _starts(shape: Shape) -> list[Params]:
-    leaves = round(shape.n_rows**0.5 / (5 if shape.n_classes else 3))
-    features = max(0.2, min(0.7, 2 / len(shape.features) ** 0.5))
+    leaves = round(shape.n_rows**0.6 / (12 if shape.n_classes else 5))
+    features = boosting.feature_share(shape)
     names = ("learning_rate", "num_leaves", "min_data_in_leaf", "feature_fraction", "bagging_fraction",
              "lambda_l2", "extra_trees", "max_bin", "max_cat_to_onehot", "target_stats")  # fmt: skip
     rows = [
@@ -66,13 +67,15 @@ def _starts(shape: Shape) -> list[Params]:
         (0.03, leaves // 2, 3, features * 0.8, 1.0, 0.1, False, 1023, 32, False),
         (0.02, leaves * 3, 10, features, 0.8, 3.0, False, 1023, 4, True),
     ]
+    if shape.n_rows >= SMALL_TABLE:  # extra trees pay less there, and take many more rounds
+        rows.append(rows.pop(1))
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def _cost(params: Params, shape: Shape) -> float:
     n_features, leaves = len(shape.features) * params["feature_fraction"], params["num_leaves"]
     scanning = shape.n_rows * (8 + n_features * 0.25) * math.log2(leaves) * 0.6e-9
-    splitting = leaves * (3 + n_features * 0.7 * (params["max_bin"] / 255) ** 0.5) * 1e-6
+    splitting = 1e-4 + leaves * (6 + n_features * (params["max_bin"] / 255) ** 0.5) * 1e-6
     return float(shape.n_folds * shape.n_outputs * boosting.expected_rounds(params, shape) * (scanning + splitting))
 
 

@@ -48,13 +48,14 @@ def _space(shape: Shape) -> Space:
 
 def _starts(shape: Shape) -> list[Params]:
     depth = round(shape.n_rows**0.2) - (shape.n_classes == 2) * 2
-    features = max(0.3, min(0.9, 3 / len(shape.features) ** 0.5))
+    features = min(0.9, boosting.feature_share(shape) * 1.5)
+    stats = shape.n_classes > 0 or any(feature.n_levels > boosting.MAX_NATIVE_LEVELS for feature in shape.features)
     names = ("learning_rate", "max_depth", "min_child_weight", "subsample", "colsample_bytree",
              "colsample_bynode", "reg_lambda", "max_cat_to_onehot", "target_stats")  # fmt: skip
     rows = [
-        (0.08, depth, 1.0, 0.85, features, 0.7, 1.0, 32, False),
-        (0.04, depth + 2, 2.0, 0.8, features, 0.5, 3.0, 32, True),
-        (0.04, depth - 2, 0.1, 0.8, features, 0.8, 0.1, 4, False),
+        (0.07, depth - 1, 0.5, 0.85, features, 0.7, 1.0, 32, stats),
+        (0.03, depth - 2, 0.1, 0.8, features, 0.8, 0.1, 4, False),
+        (0.03, depth + 1, 2.0, 0.8, features, 0.5, 3.0, 32, True),
     ]
     return [dict(zip(names, row, strict=True)) for row in rows]
 

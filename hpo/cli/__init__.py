@@ -1,5 +1,6 @@
 """The `hpo` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -41,7 +42,8 @@ def _options(
 
 
 def main() -> None:
-    # pyarrow and NumPy would otherwise start a thread for each core of the host, beside the trials.
+    gc.set_threshold(100_000)  # collecting in the middle of big imports slows them by a fifth
+    # NumPy would otherwise start a thread for each core of the host, beside the trials.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(prog_name="hpo")

@@ -174,8 +174,16 @@ class Reader:
             try:
                 for batch in pyarrow.csv.open_csv(
                     file,
-                    pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, skip_rows=n_skipped, column_names=names, encoding=encoding),
-                    pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_ragged),
+                    pyarrow.csv.ReadOptions(
+                        use_threads=False,
+                        block_size=_BLOCK_BYTES,
+                        skip_rows=n_skipped,
+                        column_names=names,
+                        encoding=encoding,
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_ragged
+                    ),
                     pyarrow.csv.ConvertOptions(
                         column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
                     ),

@@ -41,7 +41,7 @@ def build_ensemble(
 
     parts = np.array_split(order, _N_PARTS)
     unseen = [apply(choose(np.concatenate(parts[:i] + parts[i + 1 :])), part) for i, part in enumerate(parts)]
-    return choose(order), interval(scorer, y[order], np.concatenate(unseen))
+    return choose(order), interval(scorer, y[order], np.concatenate(unseen), crossed=True)
 
 
 def decided(recipe: Recipe, predictions: Array) -> Array:
@@ -49,10 +49,13 @@ def decided(recipe: Recipe, predictions: Array) -> Array:
     return predictions if recipe.class_weights is None else predictions * recipe.class_weights
 
 
-def interval(scorer: Scorer, y: Array, predictions: Array) -> Interval | None:
-    """The score of `decided` predictions, with a 95% interval by the grouped jackknife."""
+def interval(scorer: Scorer, y: Array, predictions: Array, *, crossed: bool = False) -> Interval | None:
+    """The score of `decided` predictions, with a 95% interval by the grouped jackknife.
 
-    def score(rows: Array | slice) -> float:
+    `crossed` says that each row helped to train the models that predicted the others.
+    """
+
+    def score(rows: Array | slice, y: Array = y) -> float:
         return scorer.score(
             y[rows], predictions[rows], np.ones(predictions.shape[-1:]) if scorer.metric.weigh else None
         )
@@ -63,6 +66,11 @@ def interval(scorer: Scorer, y: Array, predictions: Array) -> Interval | None:
     group = np.random.default_rng(1).permutation(len(y)) % n_groups
     error = float(np.nanstd([score(group != g) for g in range(n_groups)])) * math.sqrt(n_groups - 1)
     if scorer.metric.classes and scorer.metric.maximise:
+        if crossed:
+            # A chance likeness between two rows counts twice, once in each one's fold. That doubles the
+            # variance where there is only noise to learn, and matters less as the score leaves chance behind.
+            chance = score(slice(None), np.random.default_rng(2).permutation(y))
+            error *= math.sqrt(1 + min(1, (1 - middle) / max(1 - chance, 1e-9)))
         # Wilson's interval stays inside 0 to 1, and keeps a width when every row is right.
         n = middle * (1 - middle) / error**2 if error > 1e-12 and 0 < middle < 1 else len(y)
         pull = _T_95**2 / n

@@ -16,8 +16,8 @@ from hpo.stores.records import Trial
 from trainers import FAMILIES
 from trainers.watch import Array
 
-_FLOOR = 0.05  # a study outside the blend keeps this much weight, so that it can still catch up
-_FIRST_SHARE, _LATER_SHARE = 0.18, 0.35  # of the time budget, for one trial
+_FLOOR = 0.15  # a study outside the blend gets up to this much weight, so that it can still catch up
+_FIRST_SHARE, _LATER_SHARE = 0.18, 0.4  # of the time budget, for one trial
 _N_BLENDED = 4  # leaders of each study
 _MAX_ROWS = 8000
 
@@ -69,7 +69,8 @@ class Planner:
         share = _LATER_SHARE if self.studies[model].trials or len(self.studies) == 1 else _FIRST_SHARE
         if self.spec.search.method == "grid" or self.spec.budget.trials == 1:
             share = 1  # each of these trials was asked for, and is wanted whole
-        return max(0.05, min(self.seconds_left() * 0.9, (self._ledger.clock.seconds or math.inf) * share))
+        wanted, left = (self._ledger.clock.seconds or math.inf) * share, self.seconds_left() * 0.9
+        return max(0.05, left if left < 1.4 * wanted else wanted)  # a scrap of time would be no use to the next
 
     def choose(self, models: Collection[str], prefer_gpu: bool) -> Trial | Proposal | None:
         """A trial waiting to be run again, else a new one from the study that has given most for its time."""
@@ -93,8 +94,13 @@ class Planner:
         if not study.trials:
             return math.inf
         n_since_best = len(study.trials) - 1 - study.leaders[0].number if study.leaders else 0
-        weight = self._weights[study.model] if study.leaders else 1 / len(self.studies)
-        return (_FLOOR + weight) / (1 + n_since_best / 30) / study.spent(timed=self.spec.budget.trials is None)
+        weight = 1 / len(self.studies)
+        if study.leaders:
+            best = min(other.best_loss for other in self.studies.values() if other.leaders)
+            # The floor halves for each 12% that the study is behind, and shrinks as it uses up its chances.
+            closeness = (best / study.best_loss) ** 6 if study.best_loss > 0 else 1
+            weight = self._weights[study.model] + _FLOOR * closeness / len(study.trials) ** 0.5 + 1e-6
+        return weight / (1 + n_since_best / 30) / study.spent(timed=self.spec.budget.trials is None)
 
     def _weigh(self) -> None:
         """Blend the leaders whose predictions are on this machine. On other machines, others stand in."""

@@ -121,6 +121,10 @@ class Study:
         return len(recent) >= limit and all(trial.state == "failed" for trial in recent[-limit:])
 
     @property
+    def best_loss(self) -> float:
+        return self._loss(self.leaders[0])
+
+    @property
     def pace(self) -> float:
         """Real seconds for each second of the family's cost estimate."""
         latest = sorted(self.leaders, key=lambda trial: trial.id)[-9:] if len(self.leaders) < 50 else self.leaders[:9]
@@ -133,7 +137,8 @@ class Study:
             params = candidate if self._spec.search.method == "grid" else self._cheapened(candidate, budget)
             if _key(params) not in self._tried:
                 proposal = Proposal(self.model, params, self.family.cost(params, self._shape), start)
-                if proposal.cost <= budget or self._spec.search.method == "grid":
+                # Cut short, the first configuration still beats a random one that happens to be cheap.
+                if proposal.cost <= budget or self._spec.search.method == "grid" or not self.trials:
                     return proposal
                 cheapest = min(cheapest or proposal, proposal, key=lambda found: found.cost)
             if cheapest and n_seen >= _N_DRAWS:

@@ -16,6 +16,7 @@ from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
+import sqlalchemy
 from filelock import FileLock
 
 from hpo.errors import HpoError
@@ -34,6 +35,7 @@ from hpo.stores.ledger import Ledger
 from hpo.stores.records import Runs, Trial
 from hpo.work.trial import CHECKPOINT, CURVES, PREDICTIONS
 
+_SCRATCH = ".new-mlflow-"
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}  # MLflow has no status for pruned
 
 
@@ -58,7 +60,7 @@ def _connect(settings: Settings) -> MlflowClient:
 def _create_sqlite(path: Path) -> None:
     """Under another name first: MLflow cannot recover from a half-made schema."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".new") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=_SCRATCH) as scratch:
         new, here = Path(scratch, "mlflow.db"), Path.cwd()
         os.chdir(scratch)  # MLflow makes ./mlruns as it starts
         try:
@@ -230,4 +232,16 @@ def _publish_result(client: MlflowClient, ledger: Ledger, runs: Runs) -> None:
 
 
 def warm_up() -> None:
-    """Calling this in a new process imports MLflow there."""
+    """Prepare a process that does nothing but publish."""
+
+    def skip_flushes(connection: object, _: object) -> None:
+        # With a write-ahead log this cannot corrupt the file, and MLflow commits many times for each run.
+        if isinstance(connection, sqlite3.Connection):
+            _, _, path = connection.execute("PRAGMA database_list").fetchone()
+            if Path(path).parent.name.startswith(_SCRATCH):
+                connection.execute("PRAGMA synchronous=OFF")
+                connection.execute("PRAGMA journal_mode=MEMORY")
+            elif connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
+                connection.execute("PRAGMA synchronous=NORMAL")
+
+    sqlalchemy.event.listen(sqlalchemy.Engine, "connect", skip_flushes)

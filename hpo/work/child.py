@@ -3,6 +3,7 @@
 `multiprocessing` would import the caller's main module again, or fork, which hangs PyTorch and LightGBM.
 """
 
+import gc
 import os
 import pkgutil
 import subprocess
@@ -74,6 +75,7 @@ def _exit_with_parent() -> None:
 
 
 def _serve(connection: Connection) -> None:
+    gc.set_threshold(100_000)  # collecting in the middle of big imports slows them by a fifth
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     while True:
         function, arguments = connection.recv()

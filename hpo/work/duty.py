@@ -15,7 +15,7 @@ from hpo.stores.records import Record, Trial
 from hpo.work.crew import Claim, Crew
 from hpo.work.trial import Job, Outcome
 
-_OVERRUN = 2.0  # a trial may take this many times its allowance before it is cut short
+_OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
 _MIN_ROWS_FOR_THREADS = 20_000
 
 
@@ -73,6 +73,7 @@ class Duty:
                 ledger.reset(chosen, "running", worker=self._worker, owner=owner, started=now)
                 trial_id = chosen.id
         spec, trial_time = planner.spec, planner.spec.budget.trial_time or math.inf
+        fits = chosen.cost * study.pace <= allowance
         large = planner.shape.n_rows >= _MIN_ROWS_FOR_THREADS
         job = Job(
             table=self.files.table_folder,
@@ -85,7 +86,7 @@ class Duty:
             device=crew.device,
             n_threads=max(1, crew.n_cores // len(crew.slots)) if large else 1,
             deadline=now + seconds_left,
-            max_seconds=min(trial_time * 0.9, allowance * _OVERRUN),
+            max_seconds=min(trial_time * 0.9, allowance * (_OVERRUN if fits else 1)),
             limits=study.limits(chosen.start),
         )
         # Past its own limit, a trial gets a few seconds more, in case it was loading its library.

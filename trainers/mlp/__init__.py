@@ -4,8 +4,8 @@ import math
 from itertools import pairwise
 from pathlib import Path
 
-from trainers.contract import Family, Predict, Shape, Training
-from trainers.encoding import count_inputs
+from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training
+from trainers.encoding import MAX_ONE_HOT, count_inputs
 from trainers.space import Param, Params, Range, Space
 
 PARAMS = {
@@ -45,27 +45,51 @@ def _batch_size(shape: Shape) -> int:
 
 
 def _space(shape: Shape) -> Space:
-    batch = _batch_size(shape)
+    batch, small = _batch_size(shape), shape.n_rows < SMALL_TABLE
     return {
         "depth": Range(1, 4),
-        "width": (64, 128, 256, 384),
+        "width": (64, 128, 256) if small else (96, 128, 256, 384),
         "activation": ("relu", "silu"),
-        "dropout": Range(0.0, 0.5),
-        "weight_decay": Range(1e-4, 1.0, log=True),
+        "dropout": Range(0.0, 0.5 if small else 0.35),
+        "weight_decay": Range(2e-3, 1.0 if small else 0.3, log=True),
+        "l1": (0.0, 1e-4, 3e-4, 1e-3, 3e-3) if small else (0.0, 1e-5),
         "optimizer": ("adamw", "muon"),
-        "learning_rate": Range(5e-4, 3e-2, log=True),
-        "batch_size": (batch // 2, batch, batch * 2, batch * 4),
-        "epochs": Range(2 if shape.n_rows > 50_000 else 5, 200, log=True),
+        "learning_rate": Range(1e-3, 2.5e-2, log=True),
+        "batch_size": (batch // 2, batch, batch * 2),
+        "epochs": Range(1 if shape.n_rows > 100_000 else 4, 100 if small else 300, log=True),
         "embedding": ("none", "periodic"),
-        "embedding_scale": Range(0.03, 5.0, log=True),
-        "category_embedding": (0, 8) if any(f.n_levels > 32 for f in shape.features) else 0,
+        "embedding_size": (4, 8, 16),
+        "embedding_scale": Range(0.02, 6.0, log=True),
+        "category_embedding": (0, 8) if any(f.n_levels > MAX_ONE_HOT for f in shape.features) else 0,
         "target_stats": (False, True) if shape.has_codes else False,
         "averaging": (0.0, 0.1),
     }
 
 
 def _starts(shape: Shape) -> list[Params]:
-    return [{"depth": 2, "width": 128, "batch_size": _batch_size(shape)}]
+    batch, epochs = _batch_size(shape), min(40, round(4400 / shape.n_rows**0.5))
+    names = ("optimizer", "learning_rate", "depth", "width", "activation", "dropout", "weight_decay", "l1",
+             "embedding", "embedding_size", "embedding_scale", "target_stats", "batch_size", "epochs")  # fmt: skip
+    if shape.n_rows < SMALL_TABLE:
+        rows = [
+            ("adamw", 4e-3, 2, 128, "relu", 0.1, 0.02, 1e-3, "none", 4, 0.1, False, batch, 30),
+            ("adamw", 4e-3, 2, 128, "silu", 0.1, 0.02, 1e-3, "periodic", 4, 0.2, True, batch, 40),
+            ("muon", 4e-3, 3, 128, "relu", 0.2, 0.1, 1e-4, "periodic", 4, 0.05, False, batch, 30),
+        ]
+    else:
+        rows = [
+            ("muon", 8e-3, 3, 96, "relu", 0.03, 0.02, 0.0, "periodic", 8, 1.0, False, batch * 2, epochs),
+            ("adamw", 1.5e-2, 3, 128, "silu", 0.1, 0.08, 0.0, "none", 4, 0.05, True, batch, epochs),
+            ("adamw", 1.5e-2, 3, 256, "silu", 0.1, 0.08, 0.0, "periodic", 4, 0.04, True, batch, epochs),
+            ("muon", 8e-3, 3, 128, "silu", 0.15, 0.02, 0.0, "periodic", 16, 3.0, True, batch * 2, epochs * 2),
+            ("adamw", 1.2e-2, 4, 256, "silu", 0.15, 0.08, 0.0, "none", 4, 0.05, False, batch, epochs * 3),
+        ]
+        if shape.n_classes:  # smooth networks do best on classes, and sharp ones on numbers
+            rows = [rows[i] for i in (1, 2, 0, 4, 3)]
+        else:
+            rows = [rows[i] for i in (0, 3, 2, 4)]
+    starts: list[Params] = [dict(zip(names, row, strict=True), averaging=0.1) for row in rows]
+    return [start | {"dropout": start["dropout"] * min(1, 15_000 / shape.n_rows)} for start in starts]
 
 
 def _sizes(params: Params, shape: Shape) -> tuple[tuple[int, ...], int, int]:
@@ -87,7 +111,7 @@ def _cost(params: Params, shape: Shape) -> float:
     per_row = n_weights * 0.016e-9 + sum(widths[1:]) * 1.2e-9 + n_embedded * 5e-9
     per_step = shape.n_folds * n_weights * 0.8e-9 + len(widths) * 8e-5
     if params["optimizer"] == "muon":
-        per_step += shape.n_folds * sum(a * b * min(a, b) for a, b in pairwise(widths[1:-1])) * 0.06e-9
+        per_step += shape.n_folds * sum(a * b * min(a, b) for a, b in pairwise(widths[1:-1])) * 0.1e-9 + 3e-4
     return float(params["epochs"] * shape.n_rows * (shape.n_folds * per_row + per_step / params["batch_size"]))
 
 

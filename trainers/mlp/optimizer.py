@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainers.mlp.network import Architecture, Buffer
 
+N_ORTHOGONALISING_STEPS = 3  # the usual 5 cost half as much again, for the same loss
 _WARM_UP = 0.15
 # The share of training done, 0 to 1 -> the share of the learning rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -65,10 +66,7 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.div_(torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min_(1e-7)).to(dtype)
     x = x.mT if tall else x
-    for _ in range(NS):
+    for _ in range(N_ORTHOGONALISING_STEPS):
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.mT if tall else x
-
-
-NS = 5

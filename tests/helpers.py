@@ -1,0 +1,176 @@
+"""Small tables, and ways to drive the product, that many tests share."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import optuna
+import pandas as pd
+from typer.testing import CliRunner
+
+from hpo.cli import app
+from hpo.data.prepare import prepare
+from hpo.metrics import Scorer
+from hpo.settings import Settings
+from hpo.spec.load import load_spec
+from hpo.stores.database import Database
+from hpo.stores.ledger import Ledger
+from trainers import FAMILIES
+from trainers.contract import Training
+
+ROOT = Path(__file__).parent.parent
+QUICK_LIGHTGBM = {"space": {"n_estimators": 20}}
+QUICK_MODELS = {
+    "lightgbm": QUICK_LIGHTGBM,
+    "xgboost": {"space": {"n_estimators": 20}},
+    "mlp": {"space": {"epochs": 8, "width": 32}},
+}
+
+
+def make_frame(task="regression", n=300, seed=0):
+    """Numbers with gaps, a small category and a large one, and a target that depends on them."""
+    rng = np.random.default_rng(seed)
+    a, b, colour, shop = rng.normal(size=n), rng.normal(size=n), rng.integers(3, size=n), rng.integers(40, size=n)
+    signal = 2 * a + np.sin(2 * b) + (colour == 1) + 0.2 * rng.normal(size=n)
+    targets = {
+        "regression": 50 + 5 * signal,
+        "binary": np.where(signal > 1, "yes", "no"),
+        "multiclass": np.array(["low", "mid", "top"])[np.digitize(signal, [-0.7, 1.2])],
+    }
+    columns = {"a": a.round(4), "b": np.where(rng.random(n) < 0.1, np.nan, b.round(4))}
+    columns |= {"colour": np.array(["red", "green", "blue"])[colour], "shop": [f"s{i}" for i in shop]}
+    return pd.DataFrame({"id": [f"{i:04}" for i in range(n)], **columns, "y": targets[task]})
+
+
+def prepared(folder, content, target="y", name="t.csv", **flags):
+    """Read a frame, text or bytes as `hpo check` does. In `flags`, __ stands for a dot."""
+    path = folder / name
+    if isinstance(content, pd.DataFrame):
+        content.to_csv(path, index=False)
+    elif content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return prepare(load_spec(path, {"data.target": target} | {k.replace("__", "."): v for k, v in flags.items()}))
+
+
+def make_problem(folder, task="regression", n=300, **flags):
+    found = prepared(folder, make_frame(task, n), **flags)
+    return found.table.problem(found.shape, Scorer(found.spec.metric, found.schema.transform))
+
+
+def train(model, problem, folder, params=None, **options):
+    family = FAMILIES[model]
+    folder.mkdir()
+    params = {name: param.default for name, param in family.params.items()} | (params or {})
+    family.fit(training := Training(problem, params, folder, **options))
+    return training
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def until(condition, seconds=60):
+    give_up = time.time() + seconds
+    while not (found := condition()):
+        assert time.time() < give_up, "timed out"
+        time.sleep(0.1)
+    return found
+
+
+def children(pid):
+    """The processes that `pid` started."""
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True, check=False)
+    return [int(line) for line in found.stdout.split()]
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True, check=False).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+@dataclass
+class Place:
+    """A folder and an environment in which to run `hpo` as a user would."""
+
+    folder: Path
+    env: dict = field(default_factory=dict)
+    started: list = field(default_factory=list)
+
+    @property
+    def settings(self):
+        home = self.folder / self.env.get("HPO_HOME", "mlruns")
+        return Settings.resolve(home, self.env.get("OPTUNA_STORAGE"), self.env.get("MLFLOW_TRACKING_URI"))
+
+    def start(self, *arguments, **env):
+        log = self.folder / f"stderr-{len(self.started)}.txt"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "hpo", *map(str, arguments)], cwd=self.folder, text=True,
+                env=os.environ | self.env | env, stdout=subprocess.PIPE, stderr=file,
+            )  # fmt: skip
+        process.said = log.read_text
+        self.started.append(process)
+        return process
+
+    def run(self, *arguments, code=0, **env):
+        process = self.start(*arguments, **env)
+        out = process.communicate(timeout=90)[0]
+        assert process.returncode == code, process.said()
+        assert "Traceback" not in process.said()
+        return subprocess.CompletedProcess(arguments, code, out, process.said())
+
+    def json(self, *arguments, **env):
+        return json.loads(self.run(*arguments, "--json", **env).stdout)
+
+    def call(self, *arguments):
+        """A command that only reads, run in this process to save the start-up. Errors are raised."""
+        settings = self.settings
+        stores = ["--home", settings.home, "--storage", settings.storage, "--tracking-uri", settings.tracking]
+        result = CliRunner().invoke(app, [str(part) for part in (*arguments, *stores)], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def sweep_file(self, task="regression", n=300, data=None, **settings):
+        make_frame(task, n).to_csv(self.folder / "t.csv", index=False)
+        sweep = {"name": "s", "data": {"path": "t.csv", "target": "y", **(data or {})}, "validation": {"folds": 3}}
+        (self.folder / "s.yaml").write_text(json.dumps(sweep | {"models": {"lightgbm": QUICK_LIGHTGBM}} | settings))
+        return "s.yaml"
+
+    def ledger(self, name="s"):
+        return Ledger(Database(self.settings), name).refresh()
+
+    def wait_for(self, condition, name="s"):
+        def look():
+            database = Database(self.settings)
+            return "trial_heartbeats" in database.tables() and condition(Ledger(database, name).refresh())
+
+        return until(look)
+
+    def optuna_trials(self, model, name="s"):
+        storage = optuna.storages.RDBStorage(self.settings.storage)
+        trials = optuna.load_study(study_name=f"{name}/{model}", storage=storage).trials
+        storage.engine.dispose()
+        return trials
+
+    @property
+    def mlflow(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.settings.tracking)
+
+    def mlflow_runs(self, name="s", kind="trial"):
+        client = self.mlflow
+        return client.search_runs([client.get_experiment_by_name(name).experiment_id], f"tags.kind = '{kind}'")
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.communicate()

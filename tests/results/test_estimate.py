@@ -1,0 +1,106 @@
+"""The estimate must not flatter, however many trials it chooses among."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from hpo.metrics import Scorer
+from hpo.results.blend import Blender, combine
+from hpo.results.estimate import build_ensemble, decided, interval
+from tests.helpers import prepared, train
+from trainers import FAMILIES
+
+
+def two_classes(logits):
+    p = 1 / (1 + np.exp(-logits))
+    return np.stack([1 - p, p], -1)
+
+
+def test_greedy_selection_finds_members_that_cancel_and_leaves_out_a_bad_one():
+    rng = np.random.default_rng(0)
+    y, error = rng.normal(size=(2, 500))
+    blender = Blender(Scorer("rmse"), y)
+    errors = np.stack([blender.errors(p) for p in (y + error, y - 2 * error, y + 5 * rng.normal(size=500))])
+    np.testing.assert_allclose(blender.weights(errors, 30), [2 / 3, 1 / 3, 0])
+
+
+def test_the_tuned_threshold_corrects_probabilities_that_are_too_low():
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=4000)
+    y, shy = (rng.random(4000) < two_classes(logits)[:, 1]).astype(int), two_classes(logits - 1.5)
+    recipe, estimate = build_ensemble(Scorer("accuracy"), y, [1], lambda _: shy)
+    assert np.log(recipe.class_weights[1] / recipe.class_weights[0]) == pytest.approx(1.5, abs=0.4)
+    assert estimate.score > (shy.argmax(1) == y).mean() + 0.03
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "roc_auc"])
+def test_on_noise_the_interval_holds_chance_though_the_best_trial_is_far_above_it(metric):
+    rng, scorer, best, found = np.random.default_rng(0), Scorer(metric), [], []
+    for _ in range(40):
+        y, trials = rng.permutation(200) % 2, two_classes(rng.normal(size=(100, 200)))
+        best.append(max(scorer.score(y, p) for p in trials))
+        found.append(build_ensemble(scorer, y, range(100), trials.__getitem__)[1])
+    assert np.mean(best) > 0.58
+    assert np.mean([e.score for e in found]) == pytest.approx(0.5, abs=0.02)
+    assert np.mean([e.low <= 0.5 <= e.high for e in found]) >= 0.85
+
+
+@pytest.mark.parametrize("metric", ["rmse", "mae", "r2", "log_loss", "roc_auc", "f1"])
+def test_the_interval_covers_the_delivered_blends_true_score_about_95_times_in_100(metric):
+    rng, scorer, n, covered = np.random.default_rng(1), Scorer(metric), 400, []
+    signal = rng.normal(size=20_000)
+    trials = signal + rng.normal(size=(12, 20_000)) * np.linspace(0.4, 1, 12)[:, None]
+    y = signal + rng.normal(size=20_000)
+    if scorer.metric.classes:
+        y, trials = (y > 0).astype(int), two_classes(1.5 * trials)
+    for _ in range(100):
+        rows = rng.choice(20_000, n)
+        recipe, estimate = build_ensemble(scorer, y[rows], range(12), trials[:, rows].__getitem__)
+        delivered = decided(recipe, combine(recipe, dict(enumerate(trials))))
+        covered.append(estimate.low <= scorer.metric.measure(y, delivered) <= estimate.high)
+    assert 0.88 <= np.mean(covered) <= 0.99
+
+
+def test_a_perfect_score_still_has_an_interval():
+    y = np.arange(50) % 2
+    found = interval(Scorer("accuracy"), y, np.eye(2)[y])
+    assert (found.score, round(found.low, 2), round(found.high, 2)) == (1, 0.92, 1)
+
+
+def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path):
+    rng, scorer, scores, estimates = np.random.default_rng(0), Scorer("roc_auc"), [], []
+    for seed in range(12):
+        frame = pd.DataFrame(rng.normal(size=(200, 6)), columns=list("abcdef")).assign(y=rng.permutation(200) % 2)
+        found = prepared(tmp_path, frame, metric="roc_auc")
+        problem, crossfit, cv = found.table.problem(found.shape, scorer), [], []
+        for i in range(4):
+            params = {"n_estimators": 25, "feature_fraction": 0.3, "min_data_in_leaf": 3, "learning_rate": 0.3}
+            watches = train("lightgbm", problem, tmp_path / f"{seed}-{i}", params, seed=10 * i).watches
+            crossfit.append(found.table.out_of_fold([watch.crossfit for watch in watches]))
+            cv.append(1 - np.mean([watch.best_loss for watch in watches]))
+        scores.append(max(cv))
+        estimates.append(build_ensemble(scorer, problem.y, range(4), crossfit.__getitem__)[1])
+    assert np.mean(scores) > 0.57
+    assert np.mean([e.score for e in estimates]) == pytest.approx(0.5, abs=0.035)
+    assert sum(e.low <= 0.5 <= e.high for e in estimates) >= 10
+
+
+def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
+    rng, scorer, covered = np.random.default_rng(0), Scorer("rmse"), []
+
+    def draw(n):
+        x = rng.normal(size=(n, 4)).astype(np.float32)
+        return x, x[:, 0] + np.abs(x[:, 1]) + rng.normal(size=n)
+
+    new_x, new_y = draw(5000)
+    for seed in range(30):
+        x, y = draw(400)
+        found = prepared(tmp_path, pd.DataFrame(x, columns=list("abcd")).assign(y=y))
+        problem = found.table.problem(found.shape, scorer)
+        models = {"linear": {}, "lightgbm": {"num_leaves": 4, "learning_rate": 0.2, "n_estimators": 60}}
+        runs = {i: (m, train(m, problem, tmp_path / f"{seed}{m}", p)) for i, (m, p) in enumerate(models.items())}
+        crossfit = [found.table.out_of_fold([w.crossfit for w in run.watches]) for _, run in runs.values()]
+        recipe, estimate = build_ensemble(scorer, y, [0, 1], crossfit.__getitem__)
+        delivered = combine(recipe, {i: FAMILIES[m].load(run.folder)(new_x) for i, (m, run) in runs.items()})
+        covered.append(estimate.low <= scorer.score(new_y, delivered) <= estimate.high)
+    assert sum(covered) >= 25

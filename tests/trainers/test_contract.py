@@ -1,0 +1,124 @@
+"""What every model family must do."""
+
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.helpers import make_problem, train
+from trainers import FAMILIES
+from trainers.contract import PrunedError, Shape
+from trainers.space import Range
+
+QUICK = {
+    "lightgbm": {"n_estimators": 40, "min_data_in_leaf": 5, "bagging_fraction": 0.8},
+    "xgboost": {"n_estimators": 40, "max_depth": 3, "subsample": 0.8},
+    "mlp": {"epochs": 15, "width": 32, "batch_size": 32, "learning_rate": 0.01, "dropout": 0.1,
+            "embedding": "periodic", "category_embedding": 4, "averaging": 0.1},
+    "linear": {},
+}  # fmt: skip
+TASKS = ["regression", "binary", "multiclass"]
+pytestmark = pytest.mark.parametrize("model", FAMILIES)
+
+
+def fit(model, problem, folder, **options):
+    return train(model, problem, folder, QUICK[model] | {"target_stats": True}, **options)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_it_beats_a_constant_and_its_checkpoint_is_the_mean_of_its_best_fold_models(model, task, tmp_path):
+    problem = make_problem(tmp_path, task, validation__folds=3)
+    training = fit(model, problem, tmp_path / "all")
+    constant = np.tile(np.bincount(problem.y) / 300, (300, 1)) if problem.n_classes else np.full(300, problem.y.mean())
+    assert np.mean([watch.best_loss for watch in training.watches]) < 0.7 * problem.loss(problem.y, constant)
+    each = []
+    for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+        (alone := tmp_path / f"fold{k}").mkdir()
+        for file in training.folder.iterdir():
+            if not file.name.startswith("fold") or file.stem == f"fold{k}":
+                (alone / file.name.replace(f"fold{k}", "fold0")).write_bytes(file.read_bytes())
+        each.append(FAMILIES[model].load(alone)(problem.x))
+        np.testing.assert_allclose(each[-1][fold.valid], watch.predictions, rtol=1e-4, atol=1e-5)
+        assert watch.best_loss == min(watch.valid_curve.values())
+        assert watch.train_curve
+    np.testing.assert_allclose(FAMILIES[model].load(training.folder)(problem.x), np.mean(each, 0), rtol=1e-4, atol=1e-5)
+    assert {file.suffix for file in training.folder.iterdir()} <= {".safetensors", ".json", ".txt", ".ubj"}
+
+
+def test_the_same_seed_gives_the_same_result(model, tmp_path):
+    runs = [fit(model, make_problem(tmp_path), tmp_path / str(i), seed=seed) for i, seed in enumerate((1, 1, 9))]
+    first, again, other = (run.watches[0].predictions for run in runs)
+    assert np.array_equal(first, again)
+    assert np.array_equal(first, other) == (model == "linear")
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_missing_unseen_and_huge_values_work_and_a_row_predicts_the_same_alone(model, task, tmp_path):
+    problem = make_problem(tmp_path, task, validation__folds=2)
+    predict = FAMILIES[model].load(fit(model, problem, tmp_path / "m").folder)
+    x = np.vstack([problem.x[:5], np.full((1, 4), np.nan), [[1e30, -1e30, np.nan, 39]]]).astype(np.float32)
+    together = predict(x)
+    assert np.isfinite(together).all()
+    np.testing.assert_allclose(np.concatenate([predict(x[i : i + 1]) for i in range(6)]), together[:6], 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_validation_rows_never_influence_their_folds_training(model, task, tmp_path):
+    """Fold 0's validation rows get other features and targets. Its training curve must not move at all."""
+    problem = make_problem(tmp_path, task, validation__folds=3)
+    valid, x, y = problem.folds[0].valid, problem.x.copy(), problem.y.copy()
+    x[valid, :2], x[valid, 2:] = x[valid, :2] * 50 + 7, x[valid[::-1], 2:]
+    y[valid] = (y[valid] + 1) % problem.n_classes if problem.n_classes else y[valid] * 9
+    params = (
+        QUICK[model]
+        | {"target_stats": True}
+        | ({"early_stopping_rounds": 99} if "boost" in model or "gbm" in model else {})
+    )
+    before = train(model, problem, tmp_path / "a", params).watches
+    after = train(model, replace(problem, x=x, y=y, _memory={}), tmp_path / "b", params).watches
+    assert before[0].train_curve == after[0].train_curve
+    assert before[1].train_curve != after[1].train_curve
+
+
+def test_a_deadline_shrinks_it_and_still_leaves_a_model(model, tmp_path):
+    problem = make_problem(tmp_path, "binary")
+    endless = {"epochs": 10**7, "n_estimators": 10**7, "early_stopping_rounds": 10**7}
+    params = {name: value for name, value in endless.items() if name in FAMILIES[model].params}
+    training = train(model, problem, tmp_path / "m", params, deadline=time.time())
+    assert training.shrunk
+    assert FAMILIES[model].load(training.folder)(problem.x).shape == (300, 2)
+
+
+def test_pruning_stops_it_at_the_next_stage(model, tmp_path):
+    stages = []
+
+    def prune(prunable):
+        stages.append(prunable)
+        raise PrunedError
+
+    with pytest.raises(PrunedError):
+        fit(model, make_problem(tmp_path), tmp_path / "m", on_stage=prune)
+    assert len(stages) == 1
+
+
+@pytest.mark.parametrize("n_rows", [8, 500, 50_000, 5_000_000])
+def test_its_space_and_first_configurations_use_declared_parameters(model, n_rows, tmp_path):
+    family, shape = FAMILIES[model], Shape(n_rows, 5, 0, make_problem(tmp_path).features)
+    for name, domain in family.space(shape).items():
+        ends = (
+            (domain.low, domain.high)
+            if isinstance(domain, Range)
+            else domain
+            if isinstance(domain, tuple)
+            else [domain]
+        )
+        assert [type(family.params[name].check(value)) for value in ends] == [type(value) for value in ends]
+    assert all(set(start) <= set(family.params) for start in family.starts(shape))
+
+
+def test_importing_trainers_loads_no_heavy_library(model):
+    code = f"import sys, trainers.{model}; print(*{{'hpo', 'optuna', 'mlflow', 'torch', 'lightgbm', 'xgboost'}} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
