@@ -119,7 +119,8 @@ def compare_steps(quick):
         step = {name: min(turn[name][0] for turn in turns) / n_steps * 1e6 for name in runs}
         # Forward, weight gradient and, but for the first layer, input gradient.
         flops = 2 * batch * (3 * sum(a * b for a, b in pairwise(widths)) - widths[0] * widths[1])
-        line = f"{'-'.join(map(str, widths)):>20}, {batch:<4} careful {step['careful']:5.0f} (loss {turns[0]['careful'][1]:.3f})"
+        line = f"{'-'.join(map(str, widths)):>20}, {batch:<4} careful {step['careful']:5.0f}"
+        line += f" (loss {turns[0]['careful'][1]:.3f})"
         for precision, peak in zip(precisions, peaks, strict=True):
             ratios[precision].append(step["careful"] / step[precision])
             line += f" | {precision} {step[precision]:5.0f} {ratios[precision][-1]:4.1f}x"

@@ -15,9 +15,8 @@ MLFLOW_ENVIRONMENT = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a repeated POST could make a run twice
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-    "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT": "120",
 }
+TRAINING_VIEW = "?workflowType=machine_learning"  # otherwise the UI opens on its tracing pages
 MLFLOW_PORT = 5000
 DASHBOARD_PORT = 8080
 _DEFAULT_GRACE = 30
@@ -65,7 +64,7 @@ class Settings:
 
     def run_url(self, experiment_id: str, run_id: str) -> str:
         base = os.environ.get("HPO_MLFLOW_UI") or self.tracking_server or f"http://127.0.0.1:{MLFLOW_PORT}"
-        return f"{base}/#/experiments/{experiment_id}/runs/{run_id}"
+        return f"{base}/#/experiments/{experiment_id}/runs/{run_id}{TRAINING_VIEW}"
 
 
 def sqlite_path(url: str) -> Path | None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from hpo.errors import HpoError
-from hpo.settings import MLFLOW_ENVIRONMENT, Settings, redact
+from hpo.settings import MLFLOW_ENVIRONMENT, TRAINING_VIEW, Settings, redact
 
 HOST = "127.0.0.1"
 _START_SECONDS = 90
@@ -62,9 +62,14 @@ def _answers(url: str) -> bool:
 
 
 def serve(
-    settings: Settings, mlflow_port: int, dashboard_port: int, announce: Callable[[dict[str, str]], None]
+    settings: Settings,
+    experiment: str | None,
+    mlflow_port: int,
+    dashboard_port: int,
+    announce: Callable[[dict[str, str]], None],
 ) -> None:
-    """Run until interrupted. `announce` gets the addresses once both answer."""
+    """Run until interrupted. `announce` gets the addresses once both answer; MLflow's opens `experiment`."""
+    page = f"/{experiment}/runs" if experiment else ""
     mlflow_port = free_port(mlflow_port)
     dashboard_port = free_port(dashboard_port, mlflow_port)
     local = {"optuna": f"http://{HOST}:{dashboard_port}"}
@@ -86,7 +91,8 @@ def serve(
             for check in checks:
                 check()
             if not announced and (announced := all(map(_answers, local.values()))):
-                announce({"mlflow": local.get("mlflow") or str(settings.tracking_server), "optuna": local["optuna"]})
+                mlflow = local.get("mlflow") or settings.tracking_server
+                announce({"mlflow": f"{mlflow}/#/experiments{page}{TRAINING_VIEW}", "optuna": local["optuna"]})
             if not announced and time.time() > give_up:
                 raise HpoError(f"The servers did not answer within {_START_SECONDS} seconds.")
             time.sleep(0.2)

@@ -6,6 +6,7 @@ import pytest
 
 from hpo.settings import MLFLOW_ENVIRONMENT
 from tests.helpers import QUICK_MODELS, Place
+from tests.servers import MlflowServer, Postgres
 
 os.environ.update(MLFLOW_ENVIRONMENT)
 for name in ("HPO_HOME", "OPTUNA_STORAGE", "MLFLOW_TRACKING_URI", "HPO_GRACE", "FORCE_COLOR"):
@@ -48,3 +49,18 @@ def finished(tmp_path_factory):
     sweep = place.sweep_file(models=QUICK_MODELS, budget={"trials": 18}, data={"target_transform": "log"})
     place.summary = place.json("run", sweep)
     return place
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres("-c", "fsync=off").start()
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory, empty_mlflow):
+    folder = tmp_path_factory.mktemp("mlflow")
+    server = MlflowServer(folder, f"sqlite:///{shutil.copy(empty_mlflow, folder)}").start()
+    yield server
+    server.stop()

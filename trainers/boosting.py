@@ -10,9 +10,10 @@ from typing import Protocol
 import numpy as np
 
 from trainers import checkpoint, target_stats
-from trainers.contract import SMALL_TABLE, Array, Predict, Problem, PrunedError, Shape, Training
+from trainers.contract import SMALL_TABLE, Predict, Problem, PrunedError, Shape, Training
 from trainers.space import Param, Params
 from trainers.target_stats import State
+from trainers.watch import Array
 
 PARAMS = {
     "n_estimators": Param(20_000, 1, aliases=("num_iterations", "num_boost_round", "num_round")),

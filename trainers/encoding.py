@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainers import target_stats
-from trainers.contract import Array, Feature, Problem
+from trainers.contract import Feature, Problem
 from trainers.target_stats import State
+from trainers.watch import Array
 
 MAX_ONE_HOT = 32  # a column with more levels keeps its commonest ones, or is embedded
 _MIN_EMBEDDED_COUNT = 3  # rarer levels share the slot of unseen ones, which trains that slot
@@ -38,7 +39,7 @@ def fit(problem: Problem, fold: int, *, scaling: str, stats: bool, embed: bool) 
     sample = train[:: -(-len(train) // _SAMPLE)] if scaling == "robust" else train
     state = {
         **state,
-        **_fit_scale(np.hstack([x[np.ix_(sample, numeric)], extra[sample]]), scaling),
+        **_fit_scale(np.hstack([x[sample][:, numeric], extra[sample]]), scaling),
         **_fit_levels(problem, train, embed),
         "numeric": np.array(numeric, np.int64),
         "marked": marked,
@@ -59,7 +60,7 @@ def _fit_scale(values: Array, scaling: str) -> State:
             spread = np.where(high > low, (high - low) / 1.349, np.where(flag, rare * 4, spread))
     usable = spread > 1e-30
     return {
-        "centre": np.nan_to_num(centre).astype(np.float32),
+        "centre": np.array(np.nan_to_num(centre), np.float32),
         "scale": np.where(usable, 1 / np.where(usable, spread, 1), 0).astype(np.float32),
         "clip": np.array([4.0 if scaling == "robust" else 0.0], np.float32),
     }

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from trainers import boosting
-from trainers.contract import SMALL_TABLE, Array, Family, Predict, Shape, Training
+from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
+from trainers.watch import Array
 
 _OBJECTIVES = {"squared": "regression", "absolute": "regression_l1"}
 PARAMS = {

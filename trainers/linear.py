@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from trainers import checkpoint, encoding
-from trainers.contract import Array, Family, Predict, Shape, Training, count_outputs, to_probabilities
+from trainers.contract import Family, Predict, Shape, Training, count_outputs, to_probabilities
 from trainers.space import Param, Params, Space
 from trainers.target_stats import State
+from trainers.watch import Array
 
 PARAMS = {
     "alpha": Param(1.0, exclude_low=True),  # as in scikit-learn's Ridge; 1 / C for classes

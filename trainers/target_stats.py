@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from trainers.contract import Array, Problem
+from trainers.contract import Problem
+from trainers.watch import Array
 
 State = dict[str, Array]
 

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from trainers import boosting
-from trainers.contract import Array, Family, Predict, Shape, Training
+from trainers.contract import Family, Predict, Shape, Training
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
+from trainers.watch import Array
 
 _OBJECTIVES = {"squared": "reg:squarederror", "absolute": "reg:absoluteerror"}
 PARAMS = {

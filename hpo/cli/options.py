@@ -15,6 +15,7 @@ Source = Annotated[Path, Argument(metavar="FILE", help="A sweep file (.yaml), or
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Workers = Annotated[int | None, Option(min=1, max=1024, help="Trials to run at once. [default: one per core]")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where MLPs train.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Start the workers on this Ray cluster.")]
 Flags = dict[str, Any]  # dotted keys of the sweep file; None is not given
 
 

@@ -53,7 +53,7 @@ def status(
 
     ledger = _open(settings, sweep)
     with views.Progress() as progress:
-        while watch and (ledger.workers or not (ledger.result or ledger.clock.stopped)):
+        while watch and not (ledger.clock.concluded and not ledger.unpublished()):
             progress.update(ledger)
             time.sleep(1)
             ledger.refresh()
@@ -141,7 +141,7 @@ def ui(
     from hpo.stores.ledger import sweep_names
     from hpo.ui import serve
 
-    if not sweep_names(Database(settings)):
+    if not (names := sweep_names(Database(settings))):
         raise InputError(f"There are no sweeps in {settings.home} yet. Start one with `hpo run`.")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -150,4 +150,5 @@ def ui(
         display.show(addresses, lambda a: f"MLflow            {a['mlflow']}\nOptuna dashboard  {a['optuna']}", as_json)
         display.say("Ctrl-C stops both.")
 
-    serve(settings, mlflow_port, dashboard_port, announce)
+    runs = _open(settings, names[-1]).runs
+    serve(settings, runs.experiment if runs else None, mlflow_port, dashboard_port, announce)

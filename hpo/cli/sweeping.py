@@ -1,6 +1,7 @@
 """The commands that prepare, start and stop sweeps."""
 
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from hpo.cli.options import (
     Flags,
     Json,
     Name,
+    Ray,
     Source,
     Workers,
     file_format,
@@ -59,7 +61,7 @@ def _leave_on_signals(worker: "Worker") -> list[int]:
 
 
 def _require_model(ledger: "Ledger") -> None:
-    if not ledger.having("complete"):
+    if not ledger.count("complete"):
         ended = ledger.having("failed") or ledger.having("pruned")
         why = f" The last, {ended[-1].name}, {ended[-1].state}: {ended[-1].why}" if ended else ""
         raise HpoError(f"No trial of {ledger.name!r} completed.{why}")
@@ -67,29 +69,39 @@ def _require_model(ledger: "Ledger") -> None:
 
 @with_options(flags=sweep_flags, form=file_format, settings=stores)
 def run(
-    source: Source, *, flags: Flags, workers: Workers = None, device: Device = "auto", as_json: Json = False,
-    form: Flags, settings: Settings,
+    source: Source, *, flags: Flags, workers: Workers = None, device: Device = "auto", ray: Ray = None,
+    as_json: Json = False, form: Flags, settings: Settings,
 ) -> None:  # fmt: skip
-    """Start or resume a sweep on this machine."""
+    """Start or resume a sweep on this machine, or on a Ray cluster."""
     from hpo.work.crew import Crew
     from trainers import FAMILIES
 
     spec = _load(source, flags, form)
-    with Crew(workers, device, [model for model in FAMILIES if model in spec.models]) as crew:
+    models = [model for model in FAMILIES if model in spec.models]
+    with Crew(0 if ray else workers, device, models, all_cores=True) as crew, ExitStack() as stack:
         from hpo.cli import display, views
         from hpo.results.summary import summarise
+        from hpo.work.on_ray import cluster
         from hpo.work.submit import connect, submit
-        from hpo.work.worker import Worker
+        from hpo.work.worker import Worker, stop_sweep
 
         prepared = _prepare(spec)
         views.introduce(prepared)
         crew.check_device()
+        launch = stack.enter_context(cluster(ray, workers, device)) if ray else None
         ledger = submit(database := connect(settings), prepared, STARTED)
         del prepared
+        check_cluster = launch(settings, spec.name) if launch else lambda: None
         worker = Worker(database, crew, spec.name, display.say)
-        received = _leave_on_signals(worker)
-        with views.Progress() as progress:
-            worker.run(lambda: progress.update(worker.ledger), keeps_time=True)
+        received, progress = _leave_on_signals(worker), stack.enter_context(views.Progress())
+
+        def on_tick() -> None:
+            check_cluster()
+            progress.update(worker.ledger)
+
+        worker.run(on_tick, keeps_time=True)
+        if ray and received:  # so that the workers hand back their trials before Ray ends them
+            stop_sweep(database, spec.name, display.say)
     ledger.refresh()
     views.warn_of_leftovers(ledger)
     if not received:
@@ -114,7 +126,7 @@ def submit(source: Source, *, flags: Flags, as_json: Json = False, form: Flags, 
 
     from hpo.stores.tracker import publish
 
-    publish(settings, ledger.name)
+    publish(settings, ledger.name, ledger.sweep.key)
     display.show(summarise(ledger.refresh()), lambda _: f"Submitted {ledger.name}.", as_json)
     display.say(f"Next: hpo worker {ledger.name}    or    hpo status {ledger.name} --watch")
 
@@ -157,16 +169,9 @@ def stop(sweep: Name, *, as_json: Json = False, settings: Settings) -> None:
     from hpo.cli import display, views
     from hpo.results.summary import summarise
     from hpo.stores.database import Database
-    from hpo.stores.ledger import Ledger
-    from hpo.work.crew import Crew
-    from hpo.work.worker import Worker
+    from hpo.work.worker import stop_sweep
 
-    ledger = Ledger.open(database := Database(settings), sweep)
-    with ledger.locked():
-        ledger.put("clock", ledger.clock.model_copy(update={"stopped": True}))
-    with Crew(0, "cpu", []) as crew:  # in case no worker is left to conclude it
-        Worker(database, crew, sweep, display.say).run(keeps_time=True)
-    display.show(summarise(ledger.refresh()), views.summary, as_json)
+    display.show(summarise(stop_sweep(Database(settings), sweep, display.say)), views.summary, as_json)
 
 
 @with_options(flags=sweep_flags, form=file_format)

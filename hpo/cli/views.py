@@ -21,7 +21,13 @@ def _headline(found: Document) -> list[str]:
     lines = [f"{found['rows']:,} rows; target {found['target']!r}; {found['task']}; {found['metric']} on {folds}."]
     if classes := found["classes"]:
         listed = ", ".join(f"{label!r} ({count:,})" for label, count in list(classes.items())[:12])
-        ending = ", ..." if len(classes) > 12 else "; the second is the positive one" if len(classes) == 2 else ""
+        ending = (
+            f" and {len(classes) - 12} more"
+            if len(classes) > 12
+            else "; the second is the positive one"
+            if len(classes) == 2
+            else ""
+        )
         lines.append(f"{len(classes)} classes: {listed}{ending}.")
     if found["rows_without_target"]:
         lines.append(f"{found['rows_without_target']:,} rows have no target and are left out.")
@@ -92,11 +98,10 @@ def summary(found: Document) -> str:
         rows = ([w["worker"], w["slots"], w["device"], " ".join(w["trials"])] for w in found["workers"])
         lines += ["", table(["worker", ">slots", "device", "running"], rows)]
     if found["estimate"]:
-        size = len(found["ensemble"])
-        lines += [
-            "",
-            f"Expected {metric} of the ensemble of {size} trial{'s' * (size > 1)} (95% interval): {_interval(found['estimate'])}",
-        ]
+        model = (
+            f"the ensemble of {size} trials" if (size := len(found["ensemble"])) > 1 else found["ensemble"][0]["trial"]
+        )
+        lines += ["", f"Expected {metric} of {model} (95% interval): {_interval(found['estimate'])}"]
     if found["test"]:
         lines.append(f"On the test rows: {_interval(found['test'])}")
     return "\n".join(lines)
@@ -204,6 +209,5 @@ class TrialLog:
             for each in ledger.unpublished():
                 if each.worker == self._worker and each.id not in self._said:
                     self._said.add(each.id)
-                    say(
-                        f"{ledger.name}/{each.name} {each.state} in {duration(each.seconds)}: {each.why or number(each.score)}"
-                    )
+                    outcome = each.why or number(each.score)
+                    say(f"{ledger.name}/{each.name} {each.state} in {duration(each.seconds)}: {outcome}")

@@ -1,1 +1,1 @@
-"""From a file to arrays: `read` gives cells, `cells` parses them, `schema` fixes their meaning, `table` holds the result."""
+"""From a file to arrays: `read` gives cells, `cells` parses them, `schema` fixes their meaning."""

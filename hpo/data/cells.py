@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,8 @@ PLACEHOLDERS = ("", "-", "--", "---", "\u2013", "\u2014", ".", "..", "?", "na", 
 _CURRENCY = r"(?:US|R|A|C|HK)?\p{Sc}|\b(?:USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD)\b"
 # By decimal mark: a whole number as it may be written, and a spelling that only this mark explains.
 _NUMBER = {
-    mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(([{other}' ]\d{{3}})+|(,\d\d)+,\d{{3}}))([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+    mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(([{other}' ]\d{{3}})+|(,\d\d)+,\d{{3}}))([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE][-+]?\d+)?$"
     for mark, other in (".,", ",.")
 }
 _MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
@@ -44,10 +46,10 @@ class Cells:
     def __init__(self, name: str, column: pa.ChunkedArray, where: str, row_numbers: Array) -> None:
         self.name, self.column, self._where, self._row_numbers = name, column, where, row_numbers
 
-    def error(self, row: int, problem: str) -> InputError:
+    def error(self, row: SupportsInt, problem: str) -> InputError:
         found = self.column[int(row)].as_py()
         return InputError(
-            f"{self._where}, data row {self._row_numbers[row]}, column {self.name!r}: {found!r:.60} {problem}"
+            f"{self._where}, data row {self._row_numbers[int(row)]}, column {self.name!r}: {found!r:.60} {problem}"
         )
 
     @cached_property
@@ -112,12 +114,10 @@ class Cells:
         marks = set() if stated else self.decimal_marks()
         mark = marks.pop() if len(marks) == 1 else decimal or "."
         readable = _matches(self._bare, _NUMBER[mark])
-        if decimal is None and not self.decimal_marks() and readable[~self._placeholder].all():
-            if (unsure := _matches(self._bare, ",")).any():
-                raise self.error(
-                    unsure[self.index].argmax(),
-                    "may have a decimal comma or a thousands mark. Say which with --decimal , or --decimal .",
-                )
+        unsure = _matches(self._bare, ",") & readable[~self._placeholder].all()
+        if decimal is None and unsure.any() and not self.decimal_marks():
+            problem = "may have a decimal comma or a thousands mark. Say which with --decimal , or --decimal ."
+            raise self.error(unsure[self.index].argmax(), problem)
         digits = pc.replace_substring_regex(self._bare, rf"[^-+eE\d{mark}]", "")
         digits = pc.if_else(pa.array(readable), pc.replace_substring(digits, ",", "."), None)
         values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(_matches(self.text, "%"), 100, 1)

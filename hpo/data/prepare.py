@@ -134,7 +134,7 @@ def _test_rows(data: Data, schema: Schema, target: Target, scorer: Scorer) -> tu
         bad = np.flatnonzero(np.isnan(values) & ~cells.blank)
     else:
         parsed = sheet.numbers(cells)
-        outside = {"none": False, "log": parsed.values <= 0, "log1p": parsed.values < 0}[scorer.transform]
+        outside = parsed.values <= {"none": -np.inf, "log": 0.0, "log1p": -1e-300}[scorer.transform]
         values, bad = parsed.values, np.union1d(parsed.bad, np.flatnonzero(outside))
     if len(bad):
         raise cells.error(bad[0], "is not a value that the target can take in training.")

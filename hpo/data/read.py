@@ -1,5 +1,6 @@
 """Read a table's file into batches of cells. The only place that knows file formats."""
 
+import codecs
 import csv
 import io
 import lzma
@@ -13,7 +14,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 import fsspec
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,8 +24,11 @@ from hpo.errors import InputError, hint
 from hpo.spec.types import Format
 
 MAX_COLUMNS = 10_000
-# Left to choose among all encodings, the detector misreads Western accents as Central European ones.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+# Left to choose among all encodings, a detector misreads Western accents as Central European ones.
+_DETECTION: dict[str, Any] = {
+    "include_encodings": ["utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030"],
+    "no_match_encoding": "utf-8",  # what starts as plain ASCII
+}
 _BLOCK_BYTES = 8 << 20
 _BATCH_ROWS = 50_000
 _HEAD_ROWS = 100  # the header is among these
@@ -69,9 +73,9 @@ class Reader:
         return pa.concat_tables(batches)
 
     def _parquet(self) -> Iterator[pa.Table]:
-        import pyarrow.parquet
+        from pyarrow.parquet import ParquetFile
 
-        file = pyarrow.parquet.ParquetFile(self.path)
+        file = ParquetFile(self.path)
         names = self._checked(file.schema_arrow.names)
         for batch in file.iter_batches(_BATCH_ROWS):
             yield pa.table([_numbers_or_text(column) for column in batch.columns], names)
@@ -95,9 +99,8 @@ class Reader:
             )
         fitting = [s for s in sheets if any(map(self._n_wanted, islice(rows_of(s), _HEAD_ROWS)))] or sheets[:1]
         if len(fitting) > 1:
-            raise InputError(
-                f"{self.path}: sheets {fitting[0].title!r} and {fitting[1].title!r} both hold a table. Choose one with --sheet."
-            )
+            titles = " and ".join(repr(sheet.title) for sheet in fitting[:2])
+            raise InputError(f"{self.path}: sheets {titles} both hold a table. Choose one with --sheet.")
         rows = rows_of(fitting[0])
         head = list(islice(rows, _HEAD_ROWS))
         width = max(map(len, head), default=0)
@@ -126,28 +129,24 @@ class Reader:
 
         with self._open() as file:
             sample = file.read(_BLOCK_BYTES)
-            if rest_of_line := file.readline():  # end on a whole character, in UTF-16 too
-                sample += rest_of_line[: len(rest_of_line) // 2 * 2]
         if not sample.strip():
             raise InputError(f"{self.path} is empty.")
-        candidates = [self.form.encoding] if self.form.encoding else _ENCODINGS
-        match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=1.0).best()
-        if match is None:
-            raise InputError(
-                f"{self.path} is not text in {' or '.join(candidates)}. State its encoding with --encoding."
-            )
-        lines = list(islice(io.StringIO(str(match)[:1_000_000], newline=None), _HEAD_ROWS))
+        encoding = self.form.encoding or chardet.detect(sample, max_bytes=len(sample), **_DETECTION)["encoding"]
+        if encoding is None:
+            raise InputError(f"{self.path} does not look like text. If it is, state its encoding with --encoding.")
+        head = codecs.getincrementaldecoder(encoding)().decode(sample[:1_000_000]).lstrip("\ufeff")
+        lines = list(islice(io.StringIO(head, newline=None), _HEAD_ROWS)) or [""]
         if max(lines[0].count(mark) for mark in ",;\t") >= MAX_COLUMNS:
             raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
         if not (separator := self.form.separator):
-            filled = [line for line in lines if line.strip()]
+            filled = [line for line in lines if line.strip()] or [" "]
             dialect = clevercsv.Sniffer().sniff(
                 "".join(filled[: max(5, 20_000 // len(filled[-1]))]), delimiters=",;\t| "
             )
             separator = (dialect and dialect.delimiter) or ","
         self.separator = separator
         n_skipped, names = self._header_lines(lines, separator)
-        yield from self._parse(match.encoding, n_skipped, names)
+        yield from self._parse(encoding, n_skipped, names)
 
     def _header_lines(self, lines: list[str], separator: str) -> tuple[int, list[str]]:
         parser = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
@@ -216,6 +215,9 @@ class Reader:
             numbered = [str(i + 1) for i in range(width)]
             first = next(i for i, row in filled if len(row) == width)
             return first, self._checked(next((names for names in self._positions if len(names) == width), numbered))
+        # Below two whole rows, a cell that matches a wanted name is data, not a heading.
+        whole = [i for i, row in filled if len(row) == width > 2 and all(row)]
+        filled = [(i, row) for i, row in filled if len(whole) < 2 or i <= whole[1]]
         # A title has one cell, though a spreadsheet pads it; it may even be the target's name.
         at, header = max(
             filled,

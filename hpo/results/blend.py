@@ -25,7 +25,7 @@ class Blender:
     def errors(self, predictions: Array) -> Array:
         """The true class's probability, or the residual in training units."""
         if predictions.ndim == 2:
-            return np.maximum(predictions[np.arange(len(self._y)), self._y], 1e-15, dtype=np.float32)
+            return np.asarray(np.maximum(predictions[np.arange(len(self._y)), self._y], 1e-15), np.float32)
         return np.clip((predictions - self._y) / self._unit, -1e6, 1e6).astype(np.float32)
 
     def _losses(self, blends: Array, sizes: Array | None) -> Array:

@@ -26,7 +26,7 @@ def _count(trials: Sequence[Trial]) -> dict[str, int]:
 def summarise(ledger: Ledger) -> Document:
     sweep, clock, result, ranked = ledger.sweep, ledger.clock, ledger.result, ledger.ranked()
     members = sorted(result.recipe.members.items(), key=lambda member: -member[1]) if result else []
-    models = []
+    models: list[Document] = []
     for model in ledger.studies:
         trials = [trial for trial in ledger.trials.values() if trial.model == model]
         best = next((trial for trial in ranked if trial.model == model), None)

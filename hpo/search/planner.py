@@ -4,12 +4,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Collection
+from itertools import islice
 
 import numpy as np
 
 from hpo.metrics import Scorer
 from hpo.results.blend import Blender
-from hpo.search.study import Proposal, Study, by_model
+from hpo.search.study import Proposal, Study
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Trial
@@ -28,16 +29,18 @@ class Planner:
         self.scorer = Scorer(ledger.sweep.metric, files.schema.transform)
         self.shape = files.table.shape(files.schema.features, len(files.schema.labels))
         models = [model for model in FAMILIES if model in self.spec.models]
-        self.studies = {model: Study(self.spec, model, self.shape) for model in models}
+        self.after_trial, self._n_observed = ledger.clock.after_trial, 0
+        self.studies = {model: Study(self.spec, model, self.shape, self.after_trial) for model in models}
         self._rows = slice(None, None, -(-len(files.table.validated) // _MAX_ROWS))
         self._blender = Blender(self.scorer, files.table.y[files.table.validated][self._rows])
         self._errors: dict[int, Array] = {}
         self._weights: Counter[str] = Counter()
 
     def observe(self) -> None:
-        grouped, after_trial = by_model(list(self._ledger.trials.values())), self._ledger.clock.after_trial
-        for model, study in self.studies.items():
-            study.observe(grouped.get(model, []), after_trial)
+        changes, self._n_observed = self._ledger.changes[self._n_observed :], len(self._ledger.changes)
+        for trial in (self._ledger.trials[trial_id] for trial_id in changes):
+            if trial.model in self.studies:
+                self.studies[trial.model].observe(trial)
 
     def seconds_left(self) -> float:
         """For training. The rest of the budget is kept for the ensemble, the last uploads and the exit."""
@@ -50,18 +53,19 @@ class Planner:
     def open_studies(self) -> list[Study]:
         """Those that may start a trial now. None are left when the budget is spent."""
         ledger, limit = self._ledger, self.spec.budget.trials
-        if ledger.clock.stopped or (limit and len(ledger.having("complete", "pruned", "running")) >= limit):
+        if ledger.clock.stopped or (limit and ledger.count("complete", "pruned", "running") >= limit):
             return []
         if self.seconds_left() < 0.4:
             # However short the budget, one trial is run, so that there is a model.
-            tried = [t for t in ledger.having("pruned", "failed") if t.id > ledger.clock.after_trial]
-            if ledger.having("complete", "running") or len(tried) >= len(self.studies):
+            if ledger.count("complete", "running"):
+                return []
+            if sum(t.id > self.after_trial for t in ledger.having("pruned", "failed")) >= len(self.studies):
                 return []
         waiting = {trial.model for trial in ledger.having("waiting")}
         return [
             study
             for study in self.studies.values()
-            if (not study.exhausted or study.model in waiting) and not study.broken(ledger.clock.after_trial)
+            if (not study.exhausted or study.model in waiting) and not study.broken
         ]
 
     def allowance(self, model: str) -> float:
@@ -87,7 +91,7 @@ class Planner:
                     return proposal
                 fallback = fallback or proposal
         # Nothing fits. Cutting a trial very short only pays if much time is left, or there is no model yet.
-        return fallback if self.seconds_left() > 1.5 or not self._ledger.having("complete") else None
+        return fallback if self.seconds_left() > 1.5 or not self._ledger.count("complete") else None
 
     def _promise(self, study: Study) -> float:
         """Weight in the blend for each second spent, fading as the study's trials stop improving."""
@@ -105,7 +109,7 @@ class Planner:
     def _weigh(self) -> None:
         """Blend the leaders whose predictions are on this machine. On other machines, others stand in."""
         owner = self._files.owner
-        local = ([t for t in study.leaders if t.owner == owner][:_N_BLENDED] for study in self.studies.values())
+        local = (islice((t for t in study.leaders if t.owner == owner), _N_BLENDED) for study in self.studies.values())
         leaders = [trial for trials in local for trial in trials]
         if not leaders or {trial.id for trial in leaders} == set(self._errors):
             return

@@ -1,10 +1,11 @@
 """Choose one study's next parameters: first configurations, then Optuna's sampler, and never a repeat."""
 
+import bisect
 import itertools
-import math
 import statistics
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import optuna
@@ -50,9 +51,9 @@ def _key(params: Params) -> tuple[object, ...]:
 
 
 class Study:
-    """Keeps only caches. `observe` must be shown the ledger's trials before anything is asked."""
+    """Keeps only what follows from the trials that it `observe`s. Those up to `after_trial` are an earlier run's."""
 
-    def __init__(self, spec: Spec, model: str, shape: Shape) -> None:
+    def __init__(self, spec: Spec, model: str, shape: Shape, after_trial: int = 0) -> None:
         self.model, self.family, self._spec, self._shape = model, FAMILIES[model], spec, shape
         self._space = full_space(spec, model, shape)
         self._distributions: dict[str, BaseDistribution] = {}
@@ -64,11 +65,16 @@ class Study:
             elif isinstance(domain, Range):
                 self._distributions[name] = FloatDistribution(domain.low, domain.high, log=domain.log)
         self.starts = [self._inside(start) for start in self.family.starts(shape)]
-        self.trials: list[Trial] = []
+        self.trials: dict[int, Trial] = {}
         self.leaders: list[Trial] = []  # complete trials, best first
         self.exhausted = False
+        self._after_trial = after_trial
         self._tried: set[tuple[object, ...]] = set()
-        self._seen: dict[int, bool] = {}  # trial id -> whether it was finished
+        self._used_starts: set[int | None] = set()
+        self._unfinished: dict[int, float] = {}  # their estimated costs
+        self._seconds = 0.0
+        self._paces: deque[float] = deque(maxlen=9)
+        self._n_errors = 0  # in a row
         self._mirror, self._n_mirrored = optuna.create_study(), 0
 
     def _inside(self, wanted: Params) -> Params:
@@ -78,24 +84,38 @@ class Study:
     def _loss(self, trial: Trial) -> float:
         return as_loss(str(self._spec.metric), trial.score or 0.0)
 
-    def observe(self, trials: list[Trial], after_trial: int) -> None:
-        self.trials = trials
-        for trial in trials:
-            if self._seen.get(trial.id) is not trial.finished:
-                self._seen[trial.id] = trial.finished
-                # What failed in an earlier run may work now.
-                if trial.state != "failed" or trial.id > after_trial:
-                    self._tried.add(_key(trial.params))
-                self._teach(trial)
-        self.leaders = sorted((trial for trial in trials if trial.state == "complete"), key=self._loss)
+    def observe(self, trial: Trial) -> None:
+        """Take in a new trial, or a change to one."""
+        before, self.trials[trial.id] = self.trials.get(trial.id), trial
+        if before and before.state == trial.state:
+            return
+        if before and before.state == "complete":  # its files were lost
+            self.leaders = [leader for leader in self.leaders if leader.id != trial.id]
+        if trial.state != "failed" or trial.id > self._after_trial:  # what failed in an earlier run may work now
+            self._tried.add(_key(trial.params))
+            self._used_starts.add(trial.start)
+        self._unfinished[trial.id] = trial.cost
+        if not trial.finished:
+            return
+        del self._unfinished[trial.id]
+        self._seconds += trial.seconds
+        if trial.ended and trial.id > self._after_trial:  # a dead worker's trial says nothing about the study
+            self._n_errors = self._n_errors + 1 if trial.state == "failed" else 0
+        if trial.state == "complete":
+            bisect.insort(self.leaders, trial, key=lambda leader: (self._loss(leader), leader.id))
+            self._paces.append(trial.seconds * (1.5 if trial.shrunk else 1) / trial.cost)
+        self._teach(trial)
+
+    def _forget(self) -> None:
         if self._n_mirrored > 3 * _HISTORY:
             self._mirror, self._n_mirrored = optuna.create_study(), 0
-            for trial in {t.id: t for t in (*self.leaders[:_HISTORY], *trials[-_HISTORY:])}.values():
+            latest = itertools.islice(reversed(self.trials.values()), _HISTORY)
+            for _, trial in sorted({t.id: t for t in (*self.leaders[:_HISTORY], *latest)}.items()):
                 self._teach(trial)
 
     def _teach(self, trial: Trial) -> None:
         """Copy a trial into the in-memory study that the sampler reads, if it lies in today's space."""
-        if trial.state not in ("complete", "pruned"):
+        if trial.state not in ("complete", "pruned") or self._spec.search.method != "tpe":
             return
         params = {name: trial.params.get(name) for name in self._distributions}
         if any(value is None or nearest(self._space[name], value) != value for name, value in params.items()):
@@ -114,11 +134,10 @@ class Study:
         )
         self._n_mirrored += 1
 
-    def broken(self, after_trial: int) -> bool:
+    @property
+    def broken(self) -> bool:
         """Its trials keep raising errors, so more of them would only waste the budget."""
-        recent = [t for t in self.trials if t.id > after_trial and t.finished and (t.state != "failed" or t.ended)]
-        limit = _MAX_LATER_FAILURES if self.leaders else _MAX_FIRST_FAILURES
-        return len(recent) >= limit and all(trial.state == "failed" for trial in recent[-limit:])
+        return self._n_errors >= (_MAX_LATER_FAILURES if self.leaders else _MAX_FIRST_FAILURES)
 
     @property
     def best_loss(self) -> float:
@@ -127,8 +146,7 @@ class Study:
     @property
     def pace(self) -> float:
         """Real seconds for each second of the family's cost estimate."""
-        latest = sorted(self.leaders, key=lambda trial: trial.id)[-9:] if len(self.leaders) < 50 else self.leaders[:9]
-        return statistics.median([t.seconds * (1.5 if t.shrunk else 1) / t.cost for t in latest] or [1.0])
+        return statistics.median(self._paces or [1.0])
 
     def propose(self, allowance: float) -> Proposal | None:
         """New parameters, made as cheap as needed (and as the space allows) to take `allowance` seconds."""
@@ -149,15 +167,17 @@ class Study:
     def _candidates(self) -> Iterator[tuple[int | None, Params]]:
         method = self._spec.search.method
         if method != "grid":
-            used = {trial.start for trial in self.trials if _key(trial.params) in self._tried}
-            yield from ((i, start) for i, start in enumerate(self.starts) if i not in used)
+            yield from ((i, start) for i, start in enumerate(self.starts) if i not in self._used_starts)
+            self._forget()
             seed = trial_seed(self._spec.seed, self.model, len(self.trials))
             self._mirror.sampler = optuna.samplers.RandomSampler(seed)
             if method == "tpe":
                 self._mirror.sampler = optuna.samplers.TPESampler(
                     seed=seed, multivariate=True, n_startup_trials=3, constant_liar=False
                 )
-            for _ in range(_N_DRAWS):
+            for draw in range(2 * _N_DRAWS):
+                if draw == _N_DRAWS:  # the sampler is stuck on configurations already tried
+                    self._mirror.sampler = optuna.samplers.RandomSampler(seed)
                 asked = self._mirror.ask(self._distributions)
                 self._mirror.tell(asked, state=TrialState.FAIL)
                 yield None, self._space | asked.params
@@ -194,12 +214,4 @@ class Study:
         """Seconds, counting running trials and tracking; or trials, where a run must repeat exactly."""
         if not timed:
             return len(self.trials)
-        pace = self.pace
-        return math.fsum(0.3 + (trial.seconds if trial.finished else trial.cost * pace) for trial in self.trials)
-
-
-def by_model(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
-    grouped: dict[str, list[Trial]] = {}
-    for trial in trials:
-        grouped.setdefault(trial.model, []).append(trial)
-    return grouped
+        return 0.3 * len(self.trials) + self._seconds + self.pace * sum(self._unfinished.values())

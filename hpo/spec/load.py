@@ -37,9 +37,9 @@ def load_spec(source: Path, flags: Mapping[str, Any]) -> Spec:
 
     def describe(where: Sequence[object], message: str) -> str:
         key = ".".join(str(part) for part in where if part != "[key]")
-        if flag := next((name for name in given if key == name or key.startswith(name + ".")), None):
-            if flag != "models" or len(where) < 4:
-                return f"--{flag.split('.')[-1].replace('_', '-')}: {message}"
+        flag = next((name for name in given if key == name or key.startswith(name + ".")), None)
+        if flag and (flag != "models" or len(where) < 4):  # a model's space still comes from the file
+            return f"--{flag.split('.')[-1].replace('_', '-')}: {message}"
         return f"{source}, line {_line(document, where)}: {key}: {message}" if key else f"{source}: {message}"
 
     try:

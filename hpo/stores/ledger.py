@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from hpo.errors import InputError, hint
 from hpo.metrics import METRICS, as_loss
@@ -28,9 +28,10 @@ _STATES: dict[str, State] = {
 }  # fmt: skip
 _OPTUNA_STATES = {ours: theirs for theirs, ours in _STATES.items()}
 _sql = cache(sa.text)
-_TRIALS = """SELECT t.trial_id, t.number, t.state, a.value_json FROM trials t
-    JOIN trial_system_attributes a ON a.trial_id = t.trial_id AND a.key = 'hpo'
-    WHERE t.study_id = :study AND t.trial_id > :floor ORDER BY t.trial_id"""
+_TRIALS = """SELECT t.trial_id, t.study_id, t.number, t.state, a.value_json FROM trials t
+    JOIN trial_system_attributes a ON a.trial_id = t.trial_id AND a.key = 'hpo' WHERE """
+_NEW_TRIALS = _sql(_TRIALS + "t.study_id = :study AND t.trial_id > :after AND a.trial_id > :after")
+_THESE_TRIALS = _sql(_TRIALS + "t.trial_id IN :ids").bindparams(sa.bindparam("ids", expanding=True))
 
 
 def _upsert(table: str, owner: str) -> sa.TextClause:
@@ -60,8 +61,10 @@ class Ledger:
         self.database, self.name = database, name
         self.studies: dict[str, int] = {}
         self.trials: dict[int, Trial] = {}
-        self._texts: dict[int, tuple[str, str]] = {}
-        self._settled: dict[int, int] = {}  # by study: no trial up to this id can change again
+        self.changes: list[int] = []  # trial ids, in the order that their changes were seen
+        self._by_state: dict[State, dict[int, Trial]] = {state: {} for state in _OPTUNA_STATES}
+        self._unsettled: dict[int, tuple[str, str]] = {}  # the trials that may still change, as last read
+        self._newest: dict[int, int] = {}  # by study; Optuna commits a study's trials in the order of their ids
         self._attributes: dict[str, str] = {}
         self._parsed: dict[str, tuple[str, Any]] = {}
         self._locked: sa.Connection | None = None
@@ -95,25 +98,34 @@ class Ledger:
         self.refresh()
 
     def _find_studies(self, connection: sa.Connection, lock: str) -> None:
-        query = f"SELECT study_name, study_id FROM studies WHERE substr(study_name, 1, :n) = :prefix ORDER BY study_id {lock}"
+        query = f"""SELECT study_name, study_id FROM studies WHERE substr(study_name, 1, :n) = :prefix
+            ORDER BY study_id {lock}"""
         rows = connection.execute(_sql(query), {"n": len(self.name) + 1, "prefix": f"{self.name}/"})
         self.studies = {name.split("/", 1)[1]: study for name, study in rows}
 
     def _read(self, connection: sa.Connection) -> None:
         query = "SELECT key, value_json FROM study_system_attributes WHERE study_id = :id"
-        self._attributes = {key: text for key, text in connection.execute(_sql(query), {"id": self._anchor})}
-        for model, study in self.studies.items():
-            settled = True
-            rows = connection.execute(_sql(_TRIALS), {"study": study, "floor": self._settled.get(study, 0)})
-            for trial_id, number, state, text in rows:
-                if self._texts.get(trial_id) != (state, text):
-                    self._texts[trial_id] = state, text
-                    known = {"id": trial_id, "model": model, "number": number, "state": _STATES[state]}
-                    self.trials[trial_id] = Trial(**json.loads(text), **known)
-                trial = self.trials[trial_id]
-                if settled := settled and trial.finished and trial.run_id is not None:
-                    self._settled[study] = trial_id
-                    del self._texts[trial_id]
+        self._attributes = {row.key: row.value_json for row in connection.execute(_sql(query), {"id": self._anchor})}
+        models, unsettled = {study: model for model, study in self.studies.items()}, list(self._unsettled)
+        rows: list[Any] = []
+        for first in range(0, len(unsettled), 10_000):
+            rows += connection.execute(_THESE_TRIALS, {"ids": unsettled[first : first + 10_000]})
+        for study in models:
+            rows += connection.execute(_NEW_TRIALS, {"study": study, "after": self._newest.get(study, 0)})
+        for trial_id, study, number, state, text in sorted(map(tuple, rows)):
+            if self._unsettled.get(trial_id) != (state, text) and study in models:
+                known = {"id": trial_id, "model": models[study], "number": number, "state": _STATES[state]}
+                self._note(trial := Trial(**json.loads(text), **known))
+                self._newest[study] = max(trial_id, self._newest.get(study, 0))
+                self._unsettled[trial_id] = state, text
+                if trial.finished and trial.run_id is not None:
+                    del self._unsettled[trial_id]
+
+    def _note(self, trial: Trial) -> None:
+        if before := self.trials.get(trial.id):
+            del self._by_state[before.state][trial.id]
+        self.trials[trial.id] = self._by_state[trial.state][trial.id] = trial
+        self.changes.append(trial.id)
 
     @property
     def _anchor(self) -> int:
@@ -132,7 +144,13 @@ class Ledger:
         if self._parsed.get(key, ("",))[0] != text:
             if kind is Sweep and json.loads(text)["format"] > FORMAT:
                 raise InputError(f"The sweep {self.name!r} was stored by a newer version of hpo. Upgrade to open it.")
-            self._parsed[key] = text, kind.model_validate_json(text)
+            try:
+                self._parsed[key] = text, kind.model_validate_json(text)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                raise InputError(
+                    f"The stored sweep {self.name!r} is not valid: {problem['loc']}: {problem['msg']}"
+                ) from None
         return self._parsed[key][1]  # type: ignore[no-any-return]
 
     def put(self, key: str, value: BaseModel | None) -> None:
@@ -160,7 +178,7 @@ class Ledger:
     def result(self) -> Result | None:
         """The stored result, unless trials have completed since."""
         result = self.get("result", Result)
-        return result if result and result.n_complete == len(self.having("complete")) else None
+        return result if result and result.n_complete == self.count("complete") else None
 
     @property
     def workers(self) -> dict[str, Presence]:
@@ -170,7 +188,10 @@ class Ledger:
         return {name: found for name in names if (found := self.get(f"worker.{name}", Presence)) and found.seen > since}
 
     def having(self, *states: State) -> list[Trial]:
-        return [trial for trial in self.trials.values() if trial.state in states]
+        return [trial for state in states for trial in self._by_state[state].values()]
+
+    def count(self, *states: State) -> int:
+        return sum(len(self._by_state[state]) for state in states)
 
     def ranked(self, model: str | None = None) -> list[Trial]:
         """Complete trials, best first."""
@@ -178,13 +199,14 @@ class Ledger:
         return sorted(trials, key=lambda trial: (as_loss(metric, trial.score or 0.0), trial.id))
 
     def unpublished(self, owner: str | None = None) -> list[Trial]:
-        trials = (self.trials[trial_id] for trial_id in self._texts)
+        trials = (self.trials[trial_id] for trial_id in self._unsettled)
         return [t for t in trials if t.finished and t.run_id is None and owner in (None, t.owner)]
 
     def create_studies(self, sweep: Sweep) -> None:
         import optuna
 
-        direction = "maximize" if METRICS[sweep.metric].maximise else "minimize"
+        directions = optuna.study.StudyDirection
+        direction = directions.MAXIMIZE if METRICS[sweep.metric].maximise else directions.MINIMIZE
         with self.database.translated():
             for model in sweep.spec.models:
                 name, storage = f"{self.name}/{model}", self.database.optuna
@@ -195,10 +217,12 @@ class Ledger:
     def add_trial(self, model: str, record: Record, searched: Mapping[str, tuple[float, str]]) -> int:
         """Start a trial. `searched` holds Optuna's internal value and distribution for each searched parameter."""
         query = """INSERT INTO trials (number, study_id, state, datetime_start)
-            VALUES ((SELECT count(*) FROM trials WHERE study_id = :study), :study, 'RUNNING', :now) RETURNING trial_id"""
+            VALUES ((SELECT count(*) FROM trials WHERE study_id = :study), :study, 'RUNNING', :now)
+            RETURNING trial_id"""
         trial_id: int = self._execute(query, {"study": self.studies[model], "now": _now()}).scalar_one()
         self._execute(
-            "INSERT INTO trial_params (trial_id, param_name, param_value, distribution_json) VALUES (:id, :name, :value, :json)",
+            """INSERT INTO trial_params (trial_id, param_name, param_value, distribution_json)
+            VALUES (:id, :name, :value, :json)""",
             [{"id": trial_id, "name": name, "value": value, "json": text} for name, (value, text) in searched.items()],
         )
         self.write(trial_id, record)

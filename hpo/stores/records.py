@@ -1,8 +1,9 @@
 """What is stored with a sweep's studies and trials. Changing these changes the stored format."""
 
-from typing import Any, Literal
+import hashlib
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from hpo.spec.types import Spec
 
@@ -12,7 +13,7 @@ State = Literal["complete", "pruned", "failed", "running", "waiting"]
 
 class Sweep(BaseModel, frozen=True):
     format: int = FORMAT
-    key: str  # tells this sweep from an earlier one of the same name
+    key: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # tells this sweep from an earlier one of the same name
     spec: Spec
     data_hash: str
     n_rows: int
@@ -23,6 +24,10 @@ class Sweep(BaseModel, frozen=True):
     def metric(self) -> str:
         return str(self.spec.metric)
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.spec.model_dump_json().encode()).hexdigest()
+
 
 class Clock(BaseModel, frozen=True):
     """The latest `run` or `submit`."""
@@ -30,6 +35,7 @@ class Clock(BaseModel, frozen=True):
     seconds: float | None = None
     deadline: float | None = None  # Unix time; a submitted sweep gets it with its first trial
     stopped: bool = False
+    concluded: bool = False  # no trial is left to run, and the result is stored
     after_trial: int = 0  # failures up to this trial id belong to earlier runs
 
 
@@ -46,6 +52,12 @@ class Presence(BaseModel, frozen=True):
     seen: float
     slots: int
     device: str
+
+
+class Lease(BaseModel, frozen=True):
+    """The worker that is building the result. It lapses with that worker's presence."""
+
+    worker: str
 
 
 class Record(BaseModel, frozen=True):

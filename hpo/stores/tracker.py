@@ -4,7 +4,6 @@ It can be stopped at any point and run again: a run is found by its tag before a
 sent again with its original timestamps, and a trial is linked to its run only once the run is whole.
 """
 
-import hashlib
 import json
 import math
 import os
@@ -13,7 +12,7 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import sqlalchemy
@@ -23,6 +22,8 @@ from hpo.errors import HpoError
 from hpo.settings import MLFLOW_ENVIRONMENT, Settings, redact, sqlite_path
 
 os.environ.update(MLFLOW_ENVIRONMENT)  # read when MLflow is imported
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+os.environ.setdefault("MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT", "120")
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
@@ -50,7 +51,7 @@ def _client(settings: Settings) -> Iterator[MlflowClient]:
 @cache
 def _connect(settings: Settings) -> MlflowClient:
     if not settings.tracking_server:
-        with Database(settings).exclusive("mlflow schema"):
+        with _database(settings).exclusive("mlflow schema"):
             if (path := sqlite_path(settings.tracking)) and not path.exists():
                 _create_sqlite(path)
             return MlflowClient(settings.tracking)
@@ -81,25 +82,30 @@ def download(settings: Settings, run_id: str, artifact: str, folder: Path) -> Pa
 
 
 @cache
-def _ledger(settings: Settings, name: str) -> Ledger:
-    return Ledger(Database(settings), name)
+def _database(settings: Settings) -> Database:
+    return Database(settings)
 
 
-def publish_all(settings: Settings, names: list[str]) -> None:
-    """One sweep's trouble does not hold up the others."""
+@lru_cache(maxsize=32)
+def _ledger(settings: Settings, name: str, key: str) -> Ledger:
+    return Ledger(_database(settings), name)
+
+
+def publish_all(settings: Settings, sweeps: Mapping[str, str]) -> None:
+    """`sweeps` maps names to keys. One sweep's trouble does not hold up the others."""
     errors = []
-    for name in names:
+    for name, key in sweeps.items():
         try:
-            publish(settings, name)
+            publish(settings, name, key)
         except HpoError as error:
             errors.append(error)
     if errors:
         raise errors[0]
 
 
-def publish(settings: Settings, name: str) -> None:
+def publish(settings: Settings, name: str, key: str) -> None:
     """Bring MLflow up to date with the sweep, and with the finished trials whose files this home holds."""
-    ledger = _ledger(settings, name).refresh()
+    ledger = _ledger(settings, name, key).refresh()
     files = Files(ledger)
     with _client(settings) as client:
         if (runs := _open_sweep(client, ledger, files)) is None:
@@ -112,16 +118,13 @@ def publish(settings: Settings, name: str) -> None:
 
 
 def _open_sweep(client: MlflowClient, ledger: Ledger, files: Files) -> Runs | None:
-    def digest() -> str:
-        return hashlib.sha256(ledger.sweep.spec.model_dump_json().encode()).hexdigest()
-
-    if ledger.runs and ledger.runs.spec == digest():
+    if ledger.runs and ledger.runs.spec == ledger.sweep.digest:
         return ledger.runs
     if not ledger.runs and not files.table_folder.exists():
         return None  # the machine that has the table will do it
     with ledger.database.exclusive(f"runs {ledger.name}"):
         known, sweep = ledger.refresh().runs, ledger.sweep
-        if known and known.spec == digest():
+        if known and known.spec == sweep.digest:
             return known
         experiment = _experiment(client, ledger)
         made = {}
@@ -137,7 +140,7 @@ def _open_sweep(client: MlflowClient, ledger: Ledger, files: Files) -> Runs | No
             client.log_batch(run, params=_params(facts))
         client.log_batch(run, tags=[RunTag(f"version.{name}", version) for name, version in sweep.versions.items()])
         client.log_text(run, sweep.model_dump_json(indent=2), "sweep.json")
-        runs = Runs(experiment=experiment, sweep=run, studies=made, spec=digest())
+        runs = Runs(experiment=experiment, sweep=run, studies=made, spec=sweep.digest)
         with ledger.locked():
             ledger.put("runs", runs)
         return runs
@@ -147,7 +150,6 @@ def _experiment(client: MlflowClient, ledger: Ledger) -> str:
     settings = ledger.database.settings
     if (found := client.get_experiment_by_name(ledger.name)) is None:
         location = None if settings.tracking_server else (settings.home / "artifacts" / ledger.name).as_uri()
-        # The tag makes the UI open on the runs rather than on its tracing pages.
         return client.create_experiment(ledger.name, location, {"mlflow.experimentKind": "custom_model_development"})
     if found.lifecycle_stage == "deleted":  # it would block the name
         client.restore_experiment(found.experiment_id)
@@ -165,8 +167,9 @@ def _run(
     start: int | None = None,
 ) -> str:
     """The run with this key. With `look`, an earlier attempt may have made it, even twice."""
-    found = client.search_runs([experiment], f"tags.`hpo.key` = '{key}'") if look else []
+    found = client.search_runs([experiment], f"tags.`hpo.key` = '{key}'", order_by=["end_time DESC"]) if look else []
     for extra in found[1:]:
+        client.set_terminated(extra.info.run_id, "KILLED")
         client.delete_run(extra.info.run_id)
     run = found[0] if found else client.create_run(experiment, start, {**tags, "hpo.key": key}, title)
     return str(run.info.run_id)
@@ -201,6 +204,8 @@ def _publish_trial(client: MlflowClient, ledger: Ledger, files: Files, runs: Run
         client.log_artifacts(run, str(folder / CHECKPOINT), CHECKPOINT)
         client.log_artifact(run, str(folder / PREDICTIONS))
     client.set_terminated(run, _STATUS[trial.state], ended)
+    if attempted:  # a server that thaws may still carry out a request that had timed out; the ended run is kept
+        run = _run(client, runs.experiment, key, trial.name, tags, look=True)
 
     with ledger.locked():
         if ledger.trials[trial.id] != trial:
@@ -225,6 +230,8 @@ def _publish_result(client: MlflowClient, ledger: Ledger, runs: Runs) -> None:
         for part, value in interval or ()
     ]
     client.log_batch(runs.sweep, points)
+    for run in (runs.sweep, *runs.studies.values()):
+        client.set_terminated(run)
     client.log_text(runs.sweep, json.dumps(summarise(ledger), indent=2), "summary.json")
     with ledger.locked():
         if ledger.result == result:

@@ -37,10 +37,12 @@ class Slot:
 class Crew:
     """Start it early: its processes load their libraries while the caller reads the table."""
 
-    def __init__(self, n_slots: int | None, device: str, models: Sequence[str]) -> None:
-        self.n_cores = int(cpu_count())  # it respects affinity and container quotas
+    def __init__(self, n_slots: int | None, device: str, models: Sequence[str], *, all_cores: bool = False) -> None:
+        """With `all_cores`, fewer slots than cores get several threads each."""
+        n_cores = int(cpu_count())  # it respects affinity and container quotas
         self.device, self.models = device, models
-        self.slots = [Slot() for _ in range(self.n_cores if n_slots is None else n_slots)]
+        self.slots = [Slot() for _ in range(n_cores if n_slots is None else n_slots)]
+        self.n_threads = max(1, n_cores // len(self.slots)) if all_cores and self.slots else 1
         for i, slot in enumerate(self.slots):
             if device == "cuda" and i == 0:
                 slot.child.call("hpo.work.trial:require_cuda")
@@ -51,7 +53,7 @@ class Crew:
 
     def check_device(self) -> None:
         """Raise now if a GPU was asked for and there is none."""
-        if self.device == "cuda":
+        if self.device == "cuda" and self.slots:
             self.slots[0].child.result()
 
     def wait(self, seconds: float) -> None:

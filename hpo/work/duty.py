@@ -1,42 +1,37 @@
 """A worker's part in one sweep: claiming and recording trials, recovering others', and concluding."""
 
 import math
+import shutil
 import time
 from dataclasses import asdict
-
-from pydantic import BaseModel
+from typing import Any
 
 from hpo.results.conclude import conclude
 from hpo.search.planner import Planner
 from hpo.search.study import Proposal, trial_seed
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
-from hpo.stores.records import Record, Trial
+from hpo.stores.records import Lease, Record, Trial
 from hpo.work.crew import Claim, Crew
 from hpo.work.trial import Job, Outcome
 
 _OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
+_LOADING_SECONDS = 5  # beyond budget.trial_time, in case the trial had to import its library
 _MIN_ROWS_FOR_THREADS = 20_000
-
-
-class Lease(BaseModel):
-    worker: str
 
 
 class Duty:
     def __init__(self, ledger: Ledger, worker: str, crew: Crew) -> None:
         self.ledger, self.files, self._worker, self._crew = ledger, Files(ledger), worker, crew
         self._planner: Planner | None = None
-        self._clock = ledger.clock
         self.seconds_served = 0.0
 
     @property
     def planner(self) -> Planner:
         """Up to date with the ledger. The first use fetches the table if this machine lacks it."""
-        clock = self.ledger.clock
-        resubmitted = clock.after_trial != self._clock.after_trial
-        if self._planner is None or self._planner.spec != self.ledger.sweep.spec or resubmitted:
-            self._planner, self._clock = Planner(self.ledger, self.files), clock
+        current = self.ledger.sweep.spec, self.ledger.clock.after_trial
+        if self._planner is None or (self._planner.spec, self._planner.after_trial) != current:
+            self._planner = Planner(self.ledger, self.files)
         self._planner.observe()
         return self._planner
 
@@ -50,47 +45,42 @@ class Duty:
             return None
         with ledger.locked():
             planner, now = self.planner, time.time()
-            if (chosen := planner.choose(crew.models, prefer_gpu=crew.device == "cuda")) is None:
+            # Alone, a GPU worker must take every model. Beside CPU workers, it leaves them the rest.
+            prefer_gpu = crew.device == "cuda" and any(other.device != "cuda" for other in ledger.workers.values())
+            if (chosen := planner.choose(crew.models, prefer_gpu)) is None:
                 return None
-            study, seconds_left, allowance = (
-                planner.studies[chosen.model],
-                planner.seconds_left(),
-                planner.allowance(chosen.model),
-            )
+            study, allowance = planner.studies[chosen.model], planner.allowance(chosen.model)
             if (clock := ledger.clock).seconds and not clock.deadline:
                 ledger.put("clock", clock.model_copy(update={"deadline": now + clock.seconds}))
+            claim: dict[str, Any] = {"worker": self._worker, "owner": owner, "started": now}
             if isinstance(chosen, Proposal):
-                record = Record(
-                    params=chosen.params,
-                    worker=self._worker,
-                    owner=owner,
-                    started=now,
-                    cost=chosen.cost,
-                    start=chosen.start,
-                )
+                record = Record(params=chosen.params, cost=chosen.cost, start=chosen.start, **claim)
                 trial_id = ledger.add_trial(chosen.model, record, study.searched(chosen.params))
             else:
-                ledger.reset(chosen, "running", worker=self._worker, owner=owner, started=now)
+                ledger.reset(chosen, "running", **claim)
                 trial_id = chosen.id
-        spec, trial_time = planner.spec, planner.spec.budget.trial_time or math.inf
-        fits = chosen.cost * study.pace <= allowance
-        large = planner.shape.n_rows >= _MIN_ROWS_FOR_THREADS
-        job = Job(
+        trial_time = planner.spec.budget.trial_time or math.inf
+        max_seconds = min(trial_time * 0.9, allowance * (_OVERRUN if chosen.cost * study.pace <= allowance else 1))
+        job = self._job(planner, ledger.trials[trial_id], max_seconds)
+        return Claim(ledger.name, trial_id, now, now + trial_time + _LOADING_SECONDS), job
+
+    def _job(self, planner: Planner, trial: Trial, max_seconds: float) -> Job:
+        study = planner.studies[trial.model]
+        return Job(
             table=self.files.table_folder,
             shape=planner.shape,
             scorer=planner.scorer,
-            folder=self.files.trial_folder(trial_id),
-            model=chosen.model,
-            params=chosen.params,
-            seed=trial_seed(spec.seed, chosen.model, ledger.trials[trial_id].number),
-            device=crew.device,
-            n_threads=max(1, crew.n_cores // len(crew.slots)) if large else 1,
-            deadline=now + seconds_left,
-            max_seconds=min(trial_time * 0.9, allowance * (_OVERRUN if fits else 1)),
-            limits=study.limits(chosen.start),
+            folder=self.files.trial_folder(trial.id),
+            model=trial.model,
+            # A waiting trial comes from the database, and may pass only declared parameters to a library.
+            params={name: trial.params.get(name, param.default) for name, param in study.family.params.items()},
+            seed=trial_seed(planner.spec.seed, trial.model, trial.number),
+            device=self._crew.device,
+            n_threads=self._crew.n_threads if planner.shape.n_rows >= _MIN_ROWS_FOR_THREADS else 1,
+            deadline=time.time() + planner.seconds_left(),
+            max_seconds=max_seconds,
+            limits=study.limits(trial.start),
         )
-        # Past its own limit, a trial gets a few seconds more, in case it was loading its library.
-        return Claim(ledger.name, trial_id, now, now + trial_time + 5), job
 
     def _holds(self, claim: Claim) -> Trial | None:
         """The claimed trial, unless it was taken for dead meanwhile."""
@@ -107,6 +97,8 @@ class Duty:
         self.seconds_served += outcome.seconds
         if trial and retry:
             self.ledger.retry(trial)
+        elif not trial and self.ledger.trials[claim.trial_id].state == "failed":  # nothing stale may be published
+            shutil.rmtree(self.files.trial_folder(claim.trial_id), ignore_errors=True)
 
     def hand_back(self, claim: Claim) -> None:
         with self.ledger.locked():
@@ -131,6 +123,8 @@ class Duty:
                     ledger.adopt(trial, owner)
                 elif trial.finished:  # its files died with its worker, so it has to run again
                     ledger.reset(trial, "running")
+                    ledger.put("result", None)
+                    ledger.put("clock", ledger.clock.model_copy(update={"concluded": False}))
             models = {trial.model for trial in lost if trial.state != "failed"}
         if models:
             with ledger.database.exclusive(f"recover {ledger.name}"):  # or two workers might both queue a retry
@@ -141,32 +135,49 @@ class Duty:
     @property
     def settled(self) -> bool:
         """No trial is running or will start, and every complete one's files can be had."""
-        if self.ledger.having("running") or any(t.owner != self.files.owner for t in self.ledger.unpublished()):
+        if self._awaits_others:
             return False
         planner = self.planner
         if not (studies := planner.open_studies()):
             return True
         return (
             planner.seconds_left() < 1.5
-            and bool(self.ledger.having("complete"))
+            and self.ledger.count("complete") > 0
             and planner.choose([s.model for s in studies], False) is None
         )
 
     def conclude(self, *, wait_for_others: bool) -> bool:
         """Store the result, unless a living worker is already at it. Return whether there is nothing left to do."""
-        ledger = self.ledger
-        if ledger.result or not ledger.having("complete"):
+        ledger, clock, result = self.ledger, self.ledger.clock, None
+        if ledger.count("complete") and not ledger.result:
+            with ledger.locked():
+                lease = ledger.get("concluding", Lease)
+                if wait_for_others and lease and lease.worker != self._worker and lease.worker in ledger.workers:
+                    return False
+                ledger.put("concluding", Lease(worker=self._worker))
+            result = None if ledger.result else conclude(ledger, self.files)
+        if result is None and clock.concluded:
             return True
         with ledger.locked():
-            lease = ledger.get("concluding", Lease)
-            if wait_for_others and lease and lease.worker != self._worker and lease.worker in ledger.workers:
-                return False
-            ledger.put("concluding", Lease(worker=self._worker))
-        result = ledger.result or conclude(ledger, self.files)
-        with ledger.locked():
-            ledger.put("result", result)
+            if result and not ledger.result:
+                ledger.put("result", result)
             ledger.put("concluding", None)
+            if ledger.clock == clock:  # it was not submitted again meanwhile
+                ledger.put("clock", clock.model_copy(update={"concluded": True}))
         return True
+
+    @property
+    def concluded(self) -> bool:
+        """A worker that kept to the deadline may have left other workers' last trials out."""
+        ledger = self.ledger
+        current = ledger.result is not None or not ledger.count("complete")
+        return ledger.clock.concluded and current and not self._awaits_others
+
+    @property
+    def _awaits_others(self) -> bool:
+        """A trial is running, or its files are only on another machine, where they may yet be lost."""
+        ledger = self.ledger
+        return ledger.count("running") > 0 or any(trial.owner != self.files.owner for trial in ledger.unpublished())
 
     @property
     def needs_publishing(self) -> bool:
@@ -174,6 +185,7 @@ class Duty:
         unopened = ledger.runs is None and self.files.table_folder.exists()
         return (
             unopened
+            or bool(ledger.runs and ledger.runs.spec != ledger.sweep.digest)
             or bool(ledger.unpublished(self.files.owner))
             or bool(ledger.result and not ledger.result.published)
         )

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -11,14 +10,15 @@ from contextlib import suppress
 from hpo.errors import HpoError, InputError
 from hpo.stores.database import Database, OutageError
 from hpo.stores.ledger import Ledger, sweep_names
-from hpo.stores.records import Presence
-from hpo.work.child import Child, DiedError
+from hpo.stores.records import Sweep
+from hpo.work.child import DiedError
 from hpo.work.crew import Crew, Slot
 from hpo.work.duty import Duty
 from hpo.work.trial import Outcome
+from hpo.work.upkeep import Heartbeat, Publishing, Troubles
 
 _TICK = 0.5  # seconds between looks at the database when nothing happens
-_RETRY_MLFLOW = 2.0
+_LEAVING_SECONDS = 5  # for MLflow; Docker kills after 10
 
 
 class Worker:
@@ -26,14 +26,13 @@ class Worker:
 
     def __init__(self, database: Database, crew: Crew, only: str | None, say: Callable[[str], None]) -> None:
         self.name = f"{socket.gethostname()[:40]}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
-        self._database, self._crew, self._only, self._say = database, crew, only, say
+        self._database, self._crew, self._only = database, crew, only
         self.duties: dict[str, Duty] = {}
         self.leaving = False  # set from a signal handler
-        self._gone = threading.Event()
-        self._beating: dict[str, list[int]] = {}
-        self._next_recovery = self._next_publish = 0.0
-        self._published_at = time.time()
-        self._troubles: dict[str, str] = {}
+        self._troubles = Troubles(say)
+        self._heartbeat = Heartbeat(self.name, crew, database.settings.heartbeat)
+        self._publishing = Publishing(database.settings, crew, self._troubles)
+        self._next_survey = 0.0
 
     @property
     def ledger(self) -> Ledger:
@@ -42,16 +41,16 @@ class Worker:
 
     def run(self, on_tick: Callable[[], None] = lambda: None, *, keeps_time: bool = False) -> None:
         """With `keeps_time`, end at the sweep's deadline whatever other workers and MLflow are doing."""
-        threading.Thread(target=self._keep_beating, daemon=True).start()
+        self._heartbeat.start()
         try:
             while not self.leaving:
                 try:
                     done = self._tick(keeps_time)
-                    self._trouble("database", None)
+                    self._troubles.note("database", None)
                 except OutageError as error:
-                    self._trouble("database", f"{error}. Waiting for it.")
+                    self._troubles.note("database", f"{error}. Waiting for it.")
                     # Everyone's heartbeats are old now. They get time to come back before any is taken for dead.
-                    done, self._next_recovery = False, time.time() + self._database.settings.grace
+                    done, self._next_survey = False, time.time() + self._database.settings.grace
                     time.sleep(_TICK)
                 if done:
                     break
@@ -63,44 +62,45 @@ class Worker:
     def _tick(self, keeps_time: bool) -> bool:
         for slot in self._crew.slots:
             self._collect(slot)
-        self._find_duties()
-        if recovering := time.time() > self._next_recovery:
-            self._next_recovery = time.time() + self._database.settings.heartbeat
+        if surveying := time.time() > self._next_survey:
+            self._next_survey = time.time() + self._database.settings.heartbeat
+        self._find_duties(surveying)
         unfinished = []
-        for duty in self.duties.values():
+        for name, duty in self.duties.items():
             try:
-                if recovering:
+                if surveying:
                     duty.recover()
                 if not self._wind_up(duty, keeps_time):
                     unfinished.append(duty)
-                self._trouble(duty.ledger.name, None)
-            except OutageError:
-                raise
+                self._troubles.note(name, None)
             except HpoError as error:  # its files cannot be fetched just now
-                if keeps_time:
+                if keeps_time or isinstance(error, OutageError):
                     raise
-                self._trouble(duty.ledger.name, f"{error}. Trying again.")
+                self._troubles.note(name, f"{error}. Trying again.")
                 unfinished.append(duty)
         self._dispatch([duty for duty in unfinished if duty.has_table and duty.ledger.name not in self._troubles])
-        self._publish()
-        self._note_heartbeats(unfinished)
+        self._publishing.advance(self.duties.values())
+        self._heartbeat.hold(self.duties.values(), unfinished)
         if not self._only or unfinished:
             return False
-        return not self.duties[self._only].needs_publishing or (keeps_time and self._gave_up_on_mlflow())
+        return not self.duties[self._only].needs_publishing or (keeps_time and self._publishing.hopeless)
 
-    def _find_duties(self) -> None:
-        names = [self._only] if self._only else sweep_names(self._database)
+    def _find_duties(self, surveying: bool) -> None:
+        """Concluded sweeps are looked at only now and then, so that they cost an idle worker little."""
+        names = [self._only] if self._only else sweep_names(self._database) if surveying else list(self.duties)
+        duties = {}
         for name in names:
-            if name in self.duties:
-                self.duties[name].ledger.refresh()
-                continue
             try:
-                self.duties[name] = Duty(Ledger.open(self._database, name), self.name, self._crew)
+                duty = self.duties.get(name)
+                if duty and (surveying or not duty.concluded):
+                    sweep = duty.ledger.refresh().get("sweep", Sweep)
+                    duty = duty if sweep and sweep.key == duty.files.root.name else None  # deleted, or made anew
+                duties[name] = duty or Duty(Ledger.open(self._database, name), self.name, self._crew)
             except InputError as error:
                 if self._only:
                     raise
-                self._trouble(name, str(error))
-        self.duties = {name: duty for name, duty in self.duties.items() if name in names}
+                self._troubles.note(name, str(error))
+        self.duties = duties
 
     def _collect(self, slot: Slot) -> None:
         if slot.child.ready:
@@ -110,10 +110,8 @@ class Worker:
             except DiedError as error:
                 slot.restart()
                 if slot.claim:
-                    slot.outcome, slot.died = (
-                        Outcome("failed", str(error), seconds=time.time() - slot.claim.started),
-                        True,
-                    )
+                    slot.outcome = Outcome("failed", str(error), seconds=time.time() - slot.claim.started)
+                    slot.died = True
             except HpoError:
                 if slot.claim:  # a library that fails to load ahead of time will fail its trials instead
                     raise
@@ -128,24 +126,28 @@ class Worker:
     def _wind_up(self, duty: Duty, keeps_time: bool) -> bool:
         """End the sweep's trials if it is over, and conclude it. Return whether that is done."""
         ledger, clock = duty.ledger, duty.ledger.clock
+        if duty.concluded:
+            return True
         # A trial shrinks to meet the deadline. One that still misses it is waited for only if it is the sole hope.
-        late = bool(clock.deadline and time.time() > clock.deadline and ledger.having("complete"))
+        late = bool(clock.deadline and time.time() > clock.deadline and ledger.count("complete"))
         if clock.stopped or late:
-            self._hand_back(duty)
-            if ledger.result and not ledger.having("running"):
-                return True  # with no need for the table
+            self._interrupt(duty, hand_back=not late)
         if not duty.has_table:
             return False
         if late and keeps_time:
-            return duty.conclude(wait_for_others=False)
+            return clock.concluded or duty.conclude(wait_for_others=False)
         return duty.settled and duty.conclude(wait_for_others=True)
 
-    def _hand_back(self, duty: Duty) -> None:
+    def _interrupt(self, duty: Duty, *, hand_back: bool) -> None:
         for slot in self._crew.slots:
             if slot.claim and slot.claim.sweep == duty.ledger.name:
                 if slot.child.busy:
-                    slot.child.kill() if self.leaving else slot.restart()
-                duty.hand_back(slot.claim)
+                    (slot.child.kill if self.leaving else slot.restart)()
+                if hand_back:
+                    duty.hand_back(slot.claim)
+                else:
+                    outcome = Outcome("pruned", "it missed the deadline", seconds=time.time() - slot.claim.started)
+                    duty.record(slot.claim, outcome, retry=False)
                 slot.clear()
 
     def _dispatch(self, duties: list[Duty]) -> None:
@@ -168,78 +170,32 @@ class Worker:
         for duty in duties:
             duty.seconds_served = max(duty.seconds_served, most - 60)
 
-    def _publish(self) -> None:
-        crew = self._crew
-        if crew.publisher.ready:
-            try:
-                crew.publisher.result()
-                self._trouble("mlflow", None)
-            except HpoError as error:
-                if isinstance(error, DiedError):
-                    crew.publisher.kill()
-                    crew.publisher = Child()
-                self._trouble("mlflow", f"{error}\nTraining goes on; trials are kept here until MLflow takes them.")
-                self._next_publish = time.time() + _RETRY_MLFLOW
-            for duty in self.duties.values():
-                duty.ledger.refresh()
-        if not crew.publisher.busy and time.time() > self._next_publish:
-            if names := [name for name, duty in self.duties.items() if duty.needs_publishing]:
-                self._published_at = time.time()
-                crew.publisher.call("hpo.stores.tracker:publish_all", self._database.settings, names)
-
-    def _gave_up_on_mlflow(self) -> bool:
-        """A database on this machine is always waited for. A server gets ten seconds."""
-        stalled = self._crew.publisher.busy and time.time() > self._published_at + 10
-        return "mlflow" in self._troubles or (stalled and bool(self._database.settings.tracking_server))
-
-    def _trouble(self, topic: str, message: str | None) -> None:
-        """Say when something stops working, and when it works again, but not on every try."""
-        if message and topic not in self._troubles:
-            self._troubles[topic] = message
-            self._say(message)
-        elif not message and self._troubles.pop(topic, None):
-            self._say(f"{topic}: working again.")
-
-    def _note_heartbeats(self, unfinished: list[Duty]) -> None:
-        """Tell the heartbeat thread what this worker holds: running trials, and finished ones not yet published."""
-        beating = {}
-        for name, duty in self.duties.items():
-            held = [slot.claim.trial_id for slot in self._crew.slots if slot.claim and slot.claim.sweep == name]
-            held += [trial.id for trial in duty.ledger.unpublished(duty.files.owner)]
-            if held or duty in unfinished:
-                beating[name] = held
-        joined, self._beating = beating.keys() - self._beating.keys(), beating
-        if joined:
-            self._beat()
-
-    def _beat(self) -> None:
-        presence = Presence(seen=time.time(), slots=len(self._crew.slots), device=self._crew.device)
-        for name, held in self._beating.items():
-            if duty := self.duties.get(name):
-                duty.ledger.beat(held, self.name, presence)
-
-    def _keep_beating(self) -> None:
-        while not self._gone.wait(self._database.settings.heartbeat):
-            with suppress(HpoError):  # the main loop meets the same trouble, and reports it
-                self._beat()
-
     def _leave(self) -> None:
         """Record what finished, hand back what did not, and give MLflow a few seconds for the rest."""
-        interrupted, self.leaving, give_up = self.leaving, True, time.time() + 5
+        self.leaving, give_up = True, time.time() + _LEAVING_SECONDS
         with suppress(HpoError):  # whatever is left undone, the other workers recover
             for slot in self._crew.slots:
                 with suppress(HpoError):
                     self._collect(slot)
             for duty in self.duties.values():
-                self._hand_back(duty)
-            while interrupted and time.time() < give_up and "mlflow" not in self._troubles:
-                self._publish()
-                if not any(duty.needs_publishing for duty in self.duties.values()):
+                self._interrupt(duty, hand_back=True)
+            while time.time() < give_up and not self._publishing.hopeless:
+                if not self._publishing.advance(self.duties.values()):
                     break
                 self._crew.wait(0.1)
-            self._gone.set()
+            self._heartbeat.stop()
             for duty in self.duties.values():
                 if self.name in duty.ledger.refresh().workers:
                     with duty.ledger.locked():
                         duty.ledger.put(f"worker.{self.name}", None)
-        self._gone.set()
+        self._heartbeat.stop()
+
+
+def stop_sweep(database: Database, name: str, say: Callable[[str], None]) -> Ledger:
+    """Have every worker hand back its trials, and wait for the result."""
+    ledger = Ledger.open(database, name)
+    with ledger.locked():
+        ledger.put("clock", ledger.clock.model_copy(update={"stopped": True}))
+    with Crew(0, "cpu", []) as crew:  # in case no worker is left to conclude it
+        Worker(database, crew, name, say).run(keeps_time=True)
+    return ledger.refresh()

@@ -48,7 +48,7 @@ def test_optuna_reads_back_every_trial_with_its_curve_and_its_link(finished):
             assert trial.params
             assert trial.params.items() <= mine["params"].items()
             assert trial.intermediate_values
-            assert trial.user_attrs["mlflow_run"].endswith(mine["run_id"])
+            assert f"/runs/{mine['run_id']}" in trial.user_attrs["mlflow_run"]
             assert trial.datetime_start < trial.datetime_complete
     assert not ours
 

@@ -28,7 +28,7 @@ def keep(page, name):
 def test_both_uis_show_the_trials_and_their_curves(finished):
     browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     assert browser_path, "install Chromium, or set CHROMIUM to a Chrome or Chromium program"
-    best, experiment = finished.summary["best"], finished.ledger().runs.experiment
+    best = finished.summary["best"]
     with socket.create_server(("127.0.0.1", 0)) as taken, sync_playwright() as playwright:
         port = taken.getsockname()[1]
         process = finished.start("ui", "--json", "--mlflow-port", port, "--dashboard-port", port)
@@ -38,15 +38,15 @@ def test_both_uis_show_the_trials_and_their_curves(finished):
             page = playwright.chromium.launch(executable_path=browser_path, args=FLAGS).new_page()
             page.set_viewport_size({"width": 1400, "height": 900})
             page.route(lambda url: urlparse(url).hostname != "127.0.0.1", lambda route: route.abort())
-            expect.set_options(timeout=45_000)
+            expect.set_options(timeout=25_000)
 
-            page.goto(f"{urls['mlflow']}/#/experiments/{experiment}/runs?searchFilter=tags.kind%3D'trial'")
-            expect(page.get_by_text("18 matching runs")).to_be_visible()
+            page.goto(urls["mlflow"])
+            expect(page.get_by_text("22 matching runs")).to_be_visible()  # 18 trials, 3 studies and the sweep
             keep(page, "mlflow-runs")
-            page.goto(f"{urls['mlflow']}/#/experiments/{experiment}/runs/{best['run_id']}/model-metrics")
+            page.goto(urls["mlflow"].replace("?", f"/{best['run_id']}/model-metrics?"))
             expect(page.get_by_text(f"{best['model']}/{best['number']}").first).to_be_visible()
             expect(page.get_by_text("fold0/valid_loss").first).to_be_visible()
-            expect(page.locator(".scatterlayer path.js-line").first).to_be_attached()
+            expect(page.locator("path.js-line").first).to_be_attached()
             keep(page, "mlflow-curves")
 
             page.goto(urls["optuna"])

@@ -12,9 +12,14 @@ from trainers.contract import Feature, Shape
 SHAPE = Shape(10_000, 5, 0, [Feature()] * 10)
 
 
-def make_study(model="lightgbm", space=None, **settings):
+def make_study(model="lightgbm", space=None, after_trial=0, **settings):
     data = {"path": "t.csv", "target": "y"}
-    return Study(Spec(name="s", data=data, metric="rmse", models={model: {"space": space}}, **settings), model, SHAPE)
+    return Study(
+        Spec(name="s", data=data, metric="rmse", models={model: {"space": space}}, **settings),
+        model,
+        SHAPE,
+        after_trial,
+    )
 
 
 def trial(number=0, state="complete", **fields):
@@ -27,7 +32,7 @@ def search(study, n_trials, outcome=lambda params: {"score": 1.0}, allowance=mat
     while len(trials) < n_trials and (proposal := study.propose(allowance)):
         known = {"params": proposal.params, "start": proposal.start, "cost": proposal.cost, "seconds": proposal.cost}
         trials.append(trial(len(trials), **known | outcome(proposal.params)))
-        study.observe(trials, 0)
+        study.observe(trials[-1])
     return trials
 
 
@@ -74,15 +79,17 @@ def test_trials_are_sized_for_their_allowance(model):
 def test_history_outside_a_changed_space_is_kept_from_the_sampler_without_harm():
     old = search(make_study("mlp", {"optimizer": ["sgd", "adam"]}), 12)
     study = make_study("mlp", {"optimizer": ["adamw", "sgd"]})
-    study.observe(old, 0)
+    for each in old:
+        study.observe(each)
     assert study.propose(math.inf).params["optimizer"] in ("adamw", "sgd")
 
 
 def test_a_study_is_given_up_after_three_errors_but_not_for_an_earlier_runs():
-    study = make_study()
-    study.observe([trial(i, "failed", ended=1) for i in range(3)], 0)
-    assert study.broken(0)
-    assert not study.broken(1)
+    studies = [make_study(after_trial=after_trial) for after_trial in (0, 1)]
+    for study in studies:
+        for i in range(3):
+            study.observe(trial(i, "failed", ended=1))
+    assert [study.broken for study in studies] == [True, False]
 
 
 def test_racing_compares_the_same_folds_so_an_easy_first_fold_shields_nobody():

@@ -120,5 +120,6 @@ def test_its_space_and_first_configurations_use_declared_parameters(model, n_row
 
 
 def test_importing_trainers_loads_no_heavy_library(model):
-    code = f"import sys, trainers.{model}; print(*{{'hpo', 'optuna', 'mlflow', 'torch', 'lightgbm', 'xgboost'}} & set(sys.modules))"
+    heavy = {"hpo", "optuna", "mlflow", "torch", "lightgbm", "xgboost"}
+    code = f"import sys, trainers.{model}; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

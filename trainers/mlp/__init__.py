@@ -37,7 +37,7 @@ PARAMS = {
 def hidden_widths(params: Params) -> tuple[int, ...]:
     if params["layers"]:
         return tuple(int(width) for width in params["layers"].split("-"))
-    return (params["width"],) * params["depth"]
+    return (int(params["width"]),) * int(params["depth"])
 
 
 def _batch_size(shape: Shape) -> int:
@@ -84,10 +84,8 @@ def _starts(shape: Shape) -> list[Params]:
             ("muon", 8e-3, 3, 128, "silu", 0.15, 0.02, 0.0, "periodic", 16, 3.0, True, batch * 2, epochs * 2),
             ("adamw", 1.2e-2, 4, 256, "silu", 0.15, 0.08, 0.0, "none", 4, 0.05, False, batch, epochs * 3),
         ]
-        if shape.n_classes:  # smooth networks do best on classes, and sharp ones on numbers
-            rows = [rows[i] for i in (1, 2, 0, 4, 3)]
-        else:
-            rows = [rows[i] for i in (0, 3, 2, 4)]
+        # Smooth networks do best on classes, and sharp ones on numbers.
+        rows = [rows[i] for i in ((1, 2, 0, 4, 3) if shape.n_classes else (0, 3, 2, 4))]
     starts: list[Params] = [dict(zip(names, row, strict=True), averaging=0.1) for row in rows]
     return [start | {"dropout": start["dropout"] * min(1, 15_000 / shape.n_rows)} for start in starts]
 

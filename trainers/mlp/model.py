@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from trainers import checkpoint, encoding
-from trainers.contract import Array, Predict, to_probabilities
+from trainers.contract import Predict, to_probabilities
 from trainers.mlp.network import Architecture, Buffer, Inputs, Pass, Views
 from trainers.target_stats import State
+from trainers.watch import Array
 
 _MAX_ROWS = 512  # per pass, so that the activations stay in cache
 

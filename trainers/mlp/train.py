@@ -26,7 +26,7 @@ _MIN_BF16_PRODUCT = 300_000  # multiplications in a layer; below this, bf16's fi
 
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
@@ -124,7 +124,7 @@ def fit(training: Training) -> None:
 
 def _train(training: Training, device: torch.device) -> None:
     problem, n_rows = training.problem, max(len(fold.train) for fold in training.problem.folds)
-    params = training.params | {"batch_size": min(training.params["batch_size"], n_rows)}
+    params: Params = training.params | {"batch_size": min(training.params["batch_size"], n_rows)}
     arch, states, inputs, targets = prepare(problem, params, device)
     generator = torch.Generator(device).manual_seed(training.seed)
     weights = Buffer(arch, len(states), inputs.dense.dtype, device)
