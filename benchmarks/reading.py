@@ -43,6 +43,6 @@ if __name__ == "__main__":
             frame.to_csv(path := Path(folder, "t.csv"), index=False, **dialect, **saving)
             spec = load_spec(path, {"data.target": "y"})
             theirs, ours = np.min(
-                [(seconds(pd.read_csv, path, **dialect), seconds(prepare, spec)) for _ in range(2)], 0
+                [(seconds(pd.read_csv, path, **dialect), seconds(prepare, spec)) for _ in range(3)], 0
             )
             print(f"{name}: pandas {theirs:.2f} s, hpo {ours:.2f} s, {ours / theirs:.1f}x", flush=True)

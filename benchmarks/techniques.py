@@ -1,6 +1,6 @@
 """What each training technique adds: python benchmarks/techniques.py DATA
 
-One fold of each table, a first configuration as the base, one thing changed at a time, the mean of 3 seeds.
+One fold of each table, a first configuration as the base, one thing changed at a time, the mean of 4 seeds.
 A cell is the change in cross-fitted validation loss, so above zero the base is better.
 """
 
@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from tables import prepare as split
 
 from hpo.data.prepare import prepare
@@ -20,7 +21,7 @@ from hpo.spec.load import load_spec
 from trainers import FAMILIES
 from trainers.contract import Training
 
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1, 2, 3)
 TABLES = ("california", "adult", "diamonds", "letter", "amazon")
 BASE = {"precision": "bf16", "dropout": 0.1}
 CHANGES = {
@@ -32,13 +33,17 @@ CHANGES = {
     "a constant rate, not one cycle": {"schedule": "constant"},
     "no weight averaging": {"averaging": 0.0},
     "no target statistics": {"target_stats": False},
+    "category embeddings in their place": {"target_stats": False, "category_embedding": 8},
 }
 
 
 @cache
 def load(table):
     folder = split(table, Path(sys.argv[1]), Path(tempfile.gettempdir(), "hpo-race"))
-    found = prepare(load_spec(folder / "train.csv", {"data.target": "target", "task": (folder / "task").read_text()}))
+    flags = {"data.target": "target", "task": (folder / "task").read_text()}
+    if table == "amazon":  # its numbers are all codes
+        flags["data.categorical"] = list(pd.read_csv(folder / "test.csv", nrows=0))
+    found = prepare(load_spec(folder / "train.csv", flags))
     problem = found.table.problem(found.shape, Scorer(found.spec.metric))
     problem.folds = problem.folds[:1]
     return problem, found.shape

@@ -35,12 +35,26 @@ def _guarded(application: WSGIApplication, password: str) -> WSGIApplication:
     return guard
 
 
+def _local_only(application: WSGIApplication) -> WSGIApplication:
+    """A web page can point its own name at 127.0.0.1, and the browser would then let it delete studies."""
+
+    def guard(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ.get("HTTP_HOST", "").split(":")[0] in ("127.0.0.1", "localhost"):
+            return application(environ, start_response)
+        start_response("403 Forbidden", [])
+        return [b"Open this at 127.0.0.1 or localhost.\n"]
+
+    return guard
+
+
 def main(host: str, port: str) -> None:
     url = Settings.resolve(Path(), os.environ["OPTUNA_STORAGE"]).storage
     storage = optuna.storages.RDBStorage(url, {"pool_pre_ping": True}, skip_table_creation=True)
     application: WSGIApplication = optuna_dashboard.wsgi(storage)
     if password := os.environ.get("HPO_DASHBOARD_PASSWORD"):
         application = _guarded(application, password)
+    if host == "127.0.0.1":
+        application = _local_only(application)
     make_server(host, int(port), application, _Server).serve_forever()
 
 

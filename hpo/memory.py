@@ -1,4 +1,4 @@
-"""Say before training when a table or a network cannot fit in memory."""
+"""How many trials fit in memory, if any."""
 
 import os
 from contextlib import suppress
@@ -10,6 +10,8 @@ from hpo.spec.spaces import full_space
 from trainers import FAMILIES
 from trainers.space import Params, Range
 
+_PROCESS_BYTES = 400 * 2**20  # with its libraries loaded
+_HUGE_ROWS = 1_000_000
 _TABLE_COPIES = 4  # a fold's rows, their bins and their encoding, in each training process
 
 
@@ -20,8 +22,9 @@ def available_bytes() -> int:
     return limit
 
 
-def require_room(prepared: Prepared, available: int) -> None:
-    """Judges each model by the smallest trial that its space allows."""
+def trials_that_fit(prepared: Prepared, available: int) -> int:
+    """At once. Raises if not even one does, judging each model by the smallest trial that its space allows."""
+    most = 0.0
     shape, table_bytes = prepared.shape, _TABLE_COPIES * prepared.table.x.nbytes
     for model in prepared.spec.models:
         smallest: Params = {
@@ -33,3 +36,7 @@ def require_room(prepared: Prepared, available: int) -> None:
                 f"One {model} trial needs about {needed / 2**30:,.1f} GB, and there are {available / 2**30:,.1f} GB. "
                 "Use fewer rows, columns or folds, or a smaller model."
             )
+        most = max(most, needed)
+    n_trials = max(1, int(available / (2 * most + _PROCESS_BYTES)))
+    # On a huge table threads are as fast as more trials, and do not each need a working copy.
+    return min(n_trials, 2) if len(prepared.table.y) >= _HUGE_ROWS else n_trials

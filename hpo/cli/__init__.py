@@ -50,5 +50,6 @@ def main() -> None:
     except (HpoError, OSError) as error:
         from hpo.cli.display import plain
 
-        print(f"Error: {plain(redact(str(error)), keep_lines=True)}", file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, HpoError) else 1)
+        print(f"Error: {plain(redact(str(error)), keep_lines=True)}", file=sys.stderr, flush=True)
+        # After an error in a file, pyarrow may still be reading ahead, and it aborts if Python shuts down under it.
+        os._exit(error.exit_code if isinstance(error, HpoError) else 1)

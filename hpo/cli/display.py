@@ -59,7 +59,7 @@ def counter(what: str) -> Callable[[int], None]:
 
     def report(count: int) -> None:
         nonlocal due
-        if time.time() > due:
+        if time.time() > due and count > 10_000:
             due = time.time() + 2
             say(f"{count:,} {what}")
 

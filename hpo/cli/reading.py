@@ -1,5 +1,6 @@
 """The commands that read sweeps."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -116,6 +117,10 @@ def predict(
     settings: Settings,
 ) -> None:
     """Predict a file's rows with a sweep's model."""
+    from joblib import cpu_count
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(cpu_count()))  # OpenMP itself ignores a container's quota
+
     from hpo.cli import display
     from hpo.results.predict import predict_file
     from hpo.spec.load import load_format

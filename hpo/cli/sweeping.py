@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hpo.data.prepare import Prepared
     from hpo.spec.types import Spec
     from hpo.stores.ledger import Ledger
+    from hpo.work.crew import Crew
     from hpo.work.worker import Worker
 
 
@@ -38,12 +39,15 @@ def _load(source: Path, flags: Flags, form: Flags) -> "Spec":
     return load_spec(source, flags | {f"data.{key}": value for key, value in form.items()})
 
 
-def _prepare(spec: "Spec") -> "Prepared":
+def _prepare(spec: "Spec", crew: "Crew | None" = None) -> "Prepared":
+    """`crew` is cut down to the trials that fit in memory at once."""
     from hpo.data.prepare import prepare
-    from hpo.memory import available_bytes, require_room
+    from hpo.memory import available_bytes, trials_that_fit
 
     prepared = prepare(spec)
-    require_room(prepared, available_bytes())
+    n_trials = trials_that_fit(prepared, available_bytes())
+    if crew:
+        crew.shrink(n_trials)
     return prepared
 
 
@@ -85,7 +89,7 @@ def run(
         from hpo.work.submit import connect, submit
         from hpo.work.worker import Worker, stop_sweep
 
-        prepared = _prepare(spec)
+        prepared = _prepare(spec, None if workers else crew)
         views.introduce(prepared)
         crew.check_device()
         launch = stack.enter_context(cluster(ray, workers, device)) if ray else None

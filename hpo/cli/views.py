@@ -30,7 +30,7 @@ def _headline(found: Document) -> list[str]:
         )
         lines.append(f"{len(classes)} classes: {listed}{ending}.")
     if found["rows_without_target"]:
-        lines.append(f"{found['rows_without_target']:,} rows have no target and are left out.")
+        lines.append(f"Rows left out for having no target: {found['rows_without_target']:,}.")
     if found["test_rows"]:
         lines.append(f"{found['test_rows']:,} test rows are kept aside, to be scored at the end.")
     for name, column in found["columns"].items():

@@ -19,6 +19,7 @@ from trainers.watch import Array
 PLACEHOLDERS = ("", "-", "--", "---", "\u2013", "\u2014", ".", "..", "?", "na", "n/a", "n.a.", "nan", "nat", "null",
                 "none", "nil", "<na>", "\\n", "missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!",
                 "#name?", "#null!", "inf", "-inf", "+inf", "infinity", "-infinity")  # fmt: skip
+_TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "合计", "总计"}
 _CURRENCY = r"(?:US|R|A|C|HK)?\p{Sc}|\b(?:USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD)\b"
 # By decimal mark: a whole number as it may be written, and a spelling that only this mark explains.
 _NUMBER = {
@@ -84,11 +85,11 @@ class Cells:
     @cached_property
     def _bare(self) -> pa.Array:
         """The cells without currency and percent signs, and with one spelling of minus and of grouping."""
-        text = self.text
+        text = pc.utf8_normalize(self.text, "NFKC")  # full-width digits, and spaces that do not break
         for pattern, replacement in (
             (rf"\s*(?:{_CURRENCY}|%)\s*", ""),
             ("[\u2212\u2013]", "-"),
-            ("[\u00a0\u202f\u2009\u2019]", " "),
+            ("\u2019", " "),
             (r"^\((.*)\)$", r"-\1"),
             (r"^(\d.*)-$", r"-\1"),
         ):
@@ -106,11 +107,9 @@ class Cells:
 
     def numbers(self, decimal: str | None, stated: bool) -> Parsed:
         """`decimal` is the file's mark, if known. Unless it was `stated`, the column's own proof comes first."""
-        if decimal != "," or not pa.types.is_string(self.column.type):
-            with suppress(pa.ArrowInvalid):
-                self.column[:1000].cast(pa.float64(), safe=False)  # fails fast on a column of words
-                values = self.column.cast(pa.float64(), safe=False).to_numpy()
-                return Parsed(np.where(np.isfinite(values), values, np.nan), np.empty(0, np.int64))
+        with suppress(pa.ArrowInvalid):
+            _plain_numbers(self.column[:1000], decimal)  # fails fast on a column of words
+            return Parsed(_plain_numbers(self.column, decimal), np.empty(0, np.int64))
         marks = set() if stated else self.decimal_marks()
         mark = marks.pop() if len(marks) == 1 else decimal or "."
         readable = _matches(self._bare, _NUMBER[mark])
@@ -169,7 +168,8 @@ class Cells:
     def keys(self) -> list[str]:
         """Each of `text` as a category: 7, 7.0 and 7,0 are one. The empty key is a missing value."""
         whole = pc.replace_substring_regex(self.text, r"^(-?\d+)[.,]0{1,2}$", r"\1")
-        return list(pc.replace_substring_regex(whole, r"^(-?\d+),(\d+)$", r"\1.\2").to_pylist())
+        pointed = pc.replace_substring_regex(whole, r"^(-?\d+),(\d+)$", r"\1.\2")
+        return [unicodedata.normalize("NFKC", key) for key in pointed.to_pylist()]
 
     def codes(self, levels: Sequence[str]) -> Array:
         """Each row's position in `levels`, or NaN. A spreadsheet's respelling (TRUE, 7 for 007) still matches."""
@@ -180,8 +180,30 @@ class Cells:
         return np.array([exact.get(key, np.nan) for key in self.keys], np.float64)[self.index]
 
 
+def _plain_numbers(column: pa.ChunkedArray, decimal: str | None) -> Array:
+    """The common case, at the speed of one cast. Raises ArrowInvalid for anything that needs a closer look."""
+    if decimal == "," and pa.types.is_string(column.type):
+        column = pa.chunked_array([_swap_marks(chunk) for chunk in column.chunks], pa.string())
+    try:
+        column[:1000].cast(pa.float64(), safe=False)
+        numbers = column.cast(pa.float64(), safe=False)
+    except pa.ArrowInvalid:
+        numbers = pc.if_else(pc.is_in(column, pa.array(["NA", "N/A", "-", "?", "null"])), None, column).cast(
+            pa.float64()
+        )
+    values = numbers.to_numpy()
+    return np.asarray(np.where(np.isinf(values), np.nan, values) if np.isinf(values).any() else values)
+
+
+def _swap_marks(text: pa.Array) -> pa.Array:
+    """Exchange commas and points in the bytes, so that a thousands point still fails the cast."""
+    validity, offsets, data = text.buffers()
+    swapped = pa.py_buffer(data.to_pybytes().translate(bytes.maketrans(b",.", b".,")))
+    return pa.Array.from_buffers(pa.string(), len(text), [validity, offsets, swapped], offset=text.offset)
+
+
 def _loosely(key: str) -> str:
-    return re.sub(r"^0+(?=\d+$)", "", unicodedata.normalize("NFKC", key).casefold())
+    return re.sub(r"^0+(?=\d+$)", "", key.casefold())
 
 
 class Sheet:
@@ -207,6 +229,14 @@ class Sheet:
 
     def numbers(self, cells: Cells) -> Parsed:
         return cells.numbers(self.decimal, self._stated)
+
+    def refuse_totals_label(self) -> None:
+        """The first cell of the last row says so, and no other row's does."""
+        name = self.batch.column_names[0]
+        if len(self.batch) > 1 and str(self.batch[name][-1].as_py()).strip().lower() in _TOTALS:
+            cells = self.cells(name)
+            if cells.index[-1] not in cells.index[:-1]:
+                raise cells.error(len(self.batch) - 1, "marks a row of totals. Remove that row.")
 
     def keep(self, rows: Array) -> None:
         self.batch, self.row_numbers = self.batch.filter(pa.array(rows)), self.row_numbers[rows]

@@ -18,12 +18,12 @@ def assign_folds(y: Array, classes: bool, validation: Validation, seed: int) -> 
     if classes:
         order = order[np.argsort(y[order], kind="stable")]
     fold = np.full(len(y), TEST, np.int8)
-    held = np.diff(np.floor(np.arange(len(y) + 1) * validation.holdout + 1e-9)) > 0
-    order = order[~held]
+    if validation.holdout:
+        order = order[np.diff(np.floor(np.arange(len(y) + 1) * validation.holdout + 1e-9)) == 0]
     n_folds = validation.folds or DEFAULT_FOLDS
     if len(order) < 2 * n_folds:
         raise InputError(f"{n_folds} folds need at least {2 * n_folds} rows with a target; there are {len(order)}.")
-    if validation.holdout and held.sum() < 2:
+    if validation.holdout and len(y) - len(order) < 2:
         raise InputError(f"validation.holdout: {validation.holdout} of {len(y)} rows is too few to score.")
     turn = np.arange(len(order))
     single = validation.folds is None and len(order) >= SINGLE_SPLIT_ROWS

@@ -1,6 +1,7 @@
 """From a spec to a sweep's schema and table."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def prepare(spec: Spec) -> Prepared:
     data = spec.data
     sheet = _whole(Reader(Path(data.path), data, [data.target]))
     name = _find(data.target, sheet, "target")
+    sheet.refuse_totals_label()
     target = read_target(sheet, name, spec)
     metric = spec.metric or ("rmse" if target.task == "regression" else "log_loss")
     if METRICS[metric].classes != bool(target.labels):
@@ -104,19 +106,22 @@ def _features(sheet: Sheet, data: Data, target: str) -> tuple[list[Column], list
 
     ids, dropped = named("id", [data.id] if data.id else []), named("drop", data.drop)
     chosen, categorical = named("features", data.features), named("categorical", data.categorical)
-    columns, parts, features = [], [], []
-    for name in sheet.batch.column_names:
-        if name in ids or name in dropped or (chosen and name not in chosen and name != target):
+
+    def understand(name: str) -> tuple[Column, list[tuple[Array, Feature]]]:
+        if name in ids or name in dropped or (chosen and name not in chosen):
             note = "row id" if name in ids else "dropped"
-            columns.append(Column(name=name, kind="ignored", missing=sheet.batch[name].null_count, note=note))
-        elif name != target:
-            column, values = infer_column(
-                sheet, name, categorical=name in categorical, insist=name in chosen, date_order=data.dates
-            )
-            columns.append(column)
-            expanded = [] if column.kind == "ignored" else column.expand(values)
-            parts += expanded
-            features += [describe_feature(column, part) for part in expanded]
+            return Column(name=name, kind="ignored", missing=sheet.batch[name].null_count, note=note), []
+        column, values = infer_column(
+            sheet, name, categorical=name in categorical, insist=name in chosen, date_order=data.dates
+        )
+        expanded = [] if column.kind == "ignored" else column.expand(values)
+        return column, [(part, describe_feature(column, part)) for part in expanded]
+
+    with ThreadPoolExecutor(4) as pool:  # pyarrow and NumPy release the interpreter's lock
+        understood = list(pool.map(understand, [name for name in sheet.batch.column_names if name != target]))
+    columns = [column for column, _ in understood]
+    parts = [part for _, pairs in understood for part, _ in pairs]
+    features = [feature for _, pairs in understood for _, feature in pairs]
     if not parts:
         reasons = (
             ", ".join(f"{column.name!r} ({column.note})" for column in columns[:10]) or "the target is the only one"

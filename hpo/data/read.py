@@ -26,7 +26,7 @@ from hpo.spec.types import Format
 MAX_COLUMNS = 10_000
 # Left to choose among all encodings, a detector misreads Western accents as Central European ones.
 _DETECTION: dict[str, Any] = {
-    "include_encodings": ["utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030"],
+    "include_encodings": ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "gb18030"],
     "no_match_encoding": "utf-8",  # what starts as plain ASCII
 }
 _BLOCK_BYTES = 8 << 20
@@ -135,6 +135,9 @@ class Reader:
         if encoding is None:
             raise InputError(f"{self.path} does not look like text. If it is, state its encoding with --encoding.")
         head = codecs.getincrementaldecoder(encoding)().decode(sample[:1_000_000]).lstrip("\ufeff")
+        if "\0" in head:
+            line = head.count("\n", 0, head.index("\0")) + 1
+            raise InputError(f"{self.path}, line {line}: a NUL character. The file is damaged, or needs --encoding.")
         lines = list(islice(io.StringIO(head, newline=None), _HEAD_ROWS)) or [""]
         if max(lines[0].count(mark) for mark in ",;\t") >= MAX_COLUMNS:
             raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")

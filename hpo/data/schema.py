@@ -29,7 +29,8 @@ class Column(BaseModel, frozen=True):
     def expand(self, values: Array) -> list[Array]:
         """Parsed values (numbers, level codes or seconds) as feature columns."""
         if self.kind != "datetime":
-            return [np.clip(values - self.offset, -_LARGEST, _LARGEST).astype(np.float32)]
+            shifted = values - self.offset if self.offset else values
+            return [np.clip(shifted, -_LARGEST, _LARGEST, out=np.empty(len(values), np.float32), casting="same_kind")]
         days = np.floor(np.nan_to_num(values) / _DAY).astype(np.int64)
         months = days.astype("datetime64[D]").astype("datetime64[M]")
         parts = [(values - self.offset) / _DAY, months.astype(np.int64) % 12 + 1]
@@ -70,6 +71,8 @@ class Schema(BaseModel, frozen=True):
     def encode(self, sheet: Sheet, date_order: str | None = None) -> Array:
         """(rows, features) float32."""
         names = sheet.batch.column_names
+        if not any(column.name == names[0] and column.levels for column in self.used):
+            sheet.refuse_totals_label()
         found = {column.name: match_name(column.name, names) for column in self.used}
         if absent := [name for name, match in found.items() if match is None]:
             others = [name for name in names if name not in self.header]
@@ -90,7 +93,11 @@ class Schema(BaseModel, frozen=True):
 
 
 def stack(parts: Sequence[Array]) -> Array:
-    return np.ascontiguousarray(np.stack(parts).T)
+    """Columns as a row-major matrix, filled in blocks that stay in cache."""
+    matrix, step = np.empty((len(parts[0]), len(parts)), np.float32), 4096
+    for first in range(0, len(matrix), step):
+        np.stack([part[first : first + step] for part in parts], 1, out=matrix[first : first + step])
+    return matrix
 
 
 def match_name(name: str, names: Sequence[str]) -> str | None:

@@ -15,7 +15,6 @@ MAX_CLASSES = 1000
 _MAX_INFERRED_CLASSES = 20  # among whole numbers
 # These can be the names of classes.
 _NO_LABEL = set(PLACEHOLDERS) - {"na", "none", "nil", "unknown", "missing", "-", "nat", "inf"}
-_TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "合计", "总计"}
 _YES = {"true", "yes", "y", "t", "1", "positive", "pos", "+"}
 
 
@@ -39,7 +38,7 @@ def read_target(sheet: Sheet, name: str, spec: Spec) -> Target:
     if not len(numbers.bad):
         if not len(present):
             raise InputError(f"The target {name!r} has no values.")
-        _refuse_totals(sheet, cells, numbers.values)
+        _refuse_totals(cells, numbers.values)
         if present.min() == present.max():
             raise InputError(f"The target {name!r} is {present[0]:g} in every row, so there is nothing to learn.")
         if wants_classes is None:
@@ -89,13 +88,16 @@ def _refuse_near_twins(cells: Cells, keys: list[str]) -> None:
             raise cells.error(row, f"differs from the class {seen[key.casefold()]!r} only in case. Spell them alike.")
 
 
-def _refuse_totals(sheet: Sheet, cells: Cells, values: Array) -> None:
+def _refuse_totals(cells: Cells, values: Array) -> None:
     others, last = values[:-1], values[-1]
     if len(others) < 4 or np.isnan(last) or np.isnan(others).all():
         return
-    is_sum = last > np.nanmax(others) > 0 and np.isclose(last, np.nansum(others), rtol=1e-4)
-    labelled = (name for name, cell in sheet.batch[-1:].to_pylist()[0].items() if str(cell).strip().lower() in _TOTALS)
-    if is_sum or any((index := sheet.cells(name).index)[-1] not in index[:-1] for name in labelled):
+    # Among counts that are mostly 0, a last value may equal the others' sum by chance.
+    if (
+        np.count_nonzero(others > 0) >= 4
+        and np.isclose(last, np.nansum(others), rtol=1e-4)
+        and last > np.nanmax(others)
+    ):
         raise cells.error(len(others), "looks like the total of the rows above. Remove that row.")
 
 

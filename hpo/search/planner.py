@@ -31,7 +31,8 @@ class Planner:
         models = [model for model in FAMILIES if model in self.spec.models]
         self.after_trial, self._n_observed = ledger.clock.after_trial, 0
         self.studies = {model: Study(self.spec, model, self.shape, self.after_trial) for model in models}
-        self._rows = slice(None, None, -(-len(files.table.validated) // _MAX_ROWS))
+        self._n_validated = len(files.table.validated)
+        self._rows = slice(None, None, -(-self._n_validated // _MAX_ROWS))
         self._blender = Blender(self.scorer, files.table.y[files.table.validated][self._rows])
         self._errors: dict[int, Array] = {}
         self._weights: Counter[str] = Counter()
@@ -44,10 +45,10 @@ class Planner:
 
     def seconds_left(self) -> float:
         """For training. The rest of the budget is kept for the ensemble, the last uploads and the exit."""
-        clock, table = self._ledger.clock, self._files.table
+        clock = self._ledger.clock
         if clock.seconds is None:
             return math.inf
-        reserve = 0.6 + min(0.002 * clock.seconds, 2) + table.y.size * 2e-6
+        reserve = 0.6 + min(0.002 * clock.seconds, 2) + self._n_validated * 3e-6
         return (clock.deadline - time.time() if clock.deadline else clock.seconds) - reserve
 
     def open_studies(self) -> list[Study]:

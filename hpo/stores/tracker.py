@@ -233,6 +233,9 @@ def _publish_result(client: MlflowClient, ledger: Ledger, runs: Runs) -> None:
     for run in (runs.sweep, *runs.studies.values()):
         client.set_terminated(run)
     client.log_text(runs.sweep, json.dumps(summarise(ledger), indent=2), "summary.json")
+    if path := sqlite_path(ledger.database.settings.tracking):  # so that a copy of the one file is whole
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("PRAGMA wal_checkpoint")
     with ledger.locked():
         if ledger.result == result:
             ledger.put("result", result.model_copy(update={"published": True}))

@@ -42,7 +42,7 @@ class Crew:
         n_cores = int(cpu_count())  # it respects affinity and container quotas
         self.device, self.models = device, models
         self.slots = [Slot() for _ in range(n_cores if n_slots is None else n_slots)]
-        self.n_threads = max(1, n_cores // len(self.slots)) if all_cores and self.slots else 1
+        self._n_cores = n_cores if all_cores else 1
         for i, slot in enumerate(self.slots):
             if device == "cuda" and i == 0:
                 slot.child.call("hpo.work.trial:require_cuda")
@@ -50,6 +50,14 @@ class Crew:
                 slot.child.call("hpo.work.trial:import_family", models[i % len(models)])
         self.publisher = Child()
         self.publisher.call("hpo.stores.tracker:warm_up")
+
+    @property
+    def n_threads(self) -> int:
+        return max(1, self._n_cores // max(1, len(self.slots)))
+
+    def shrink(self, n_slots: int) -> None:
+        while len(self.slots) > n_slots:
+            self.slots.pop().child.kill()
 
     def check_device(self) -> None:
         """Raise now if a GPU was asked for and there is none."""

@@ -136,6 +136,8 @@ def test_a_terminal_gets_the_live_table_and_a_pipe_gets_plain_lines(place):
 def test_user_errors_exit_2_and_leave_nothing_behind(bare):
     bare.sweep_file()
     assert "Did you mean 'colour'" in bare.run("run", "t.csv", "--target", "color", code=2).stderr
+    (bare.folder / "header.csv").write_text("a,y\n")
+    assert "has no rows" in bare.run("run", "header.csv", "--target", "y", code=2).stderr
     assert "--target" in bare.run("run", "t.csv", code=2).stderr
     assert "no sweep 'x'" in bare.run("status", "x", code=2).stderr
     assert not (bare.folder / "mlruns").exists()

@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 from urllib.parse import urlparse
 
+import requests
 from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import until
@@ -35,6 +36,7 @@ def test_both_uis_show_the_trials_and_their_curves(finished):
         try:
             urls = json.loads(process.stdout.readline())
             assert len({port, *(urlparse(url).port for url in urls.values())}) == 3
+            assert requests.get(urls["optuna"], headers={"Host": "other.example"}, timeout=20).status_code == 403
             page = playwright.chromium.launch(executable_path=browser_path, args=FLAGS).new_page()
             page.set_viewport_size({"width": 1400, "height": 900})
             page.route(lambda url: urlparse(url).hostname != "127.0.0.1", lambda route: route.abort())

@@ -8,7 +8,7 @@ from hpo.cli import views
 from hpo.data import folds
 from hpo.data.report import describe_table
 from hpo.errors import InputError
-from hpo.memory import require_room
+from hpo.memory import trials_that_fit
 from hpo.spec.types import Validation
 from tests.helpers import make_frame, prepared
 
@@ -30,6 +30,7 @@ def column(tmp_path, cells, **flags):
         (["1.234,5", "7", "2.000"], [1234.5, 7, 2000]),
         (["1 234", "1'000", "2\u00a0500,5"], [1234, 1000, 2500.5]),
         (["$1,200.50", "-$3", "($45.00)", "€ 7", "8 EUR"], [1200.5, -3, -45, 7, 8]),
+        (["\uff12\uff12\uff0e5", "3"], [22.5, 3]),
         (["12%", "0.5 %", "100%"], [0.12, 0.005, 1]),
         (["inf", "-Infinity", "1e400", "1e300", "2"], [NAN, NAN, NAN, 1e30, 2]),
         (["\u22125", "1e3", "+2", ".5", "3-"], [-5, 1000, 2, 0.5, -3]),
@@ -190,10 +191,10 @@ def test_holdout_rows_are_not_in_the_training_table(tmp_path):
 
 def test_a_network_that_cannot_fit_is_refused_before_training(tmp_path):
     found = prepared(tmp_path, make_frame())
-    require_room(found, 2**30)
+    assert [trials_that_fit(found, n * 2**30) for n in (1, 4)] == [2, 10]
     huge = found.spec.model_validate(found.spec.model_dump() | {"models": {"mlp": {"space": {"layers": "9000-9000"}}}})
     with pytest.raises(InputError, match=r"One mlp trial needs about 10\.\d GB, and there are 1.0 GB"):
-        require_room(type(found)(huge, found.schema, found.table, 0), 2**30)
+        trials_that_fit(type(found)(huge, found.schema, found.table, 0), 2**30)
 
 
 def test_column_names_stay_text_in_the_terminal(tmp_path):

@@ -103,10 +103,11 @@ def test_labels_and_ids_come_back_as_written_but_never_as_a_formula(predict):
         (NEW.rename(columns={"colour": "color"}), "out.csv", "Did you mean 'color'"),
         (NEW.drop(columns="id"), "out.csv", "lacks the id column"),
         (NEW.assign(a=[*NEW["a"][:-1], "tall"]), "out.csv", "data row 300, column 'a': 'tall'"),
+        (NEW.assign(id=[*NEW["id"][:-1], "Total"]), "out.csv", "data row 300, .* row of totals"),
         (NEW, "new.csv", "would overwrite the input"),
         (NEW, "out.xls", "must be a file ending in"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_errors_name_the_cause_and_leave_the_old_output_alone(predict, tmp_path, monkeypatch, frame, out, message):
     monkeypatch.setattr(read, "_BLOCK_BYTES", 2000)

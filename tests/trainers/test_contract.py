@@ -123,3 +123,10 @@ def test_importing_trainers_loads_no_heavy_library(model):
     heavy = {"hpo", "optuna", "mlflow", "torch", "lightgbm", "xgboost"}
     code = f"import sys, trainers.{model}; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize("columns", [["shop"], ["a"]])
+def test_one_column_of_either_kind_is_enough(model, columns, tmp_path):
+    problem = make_problem(tmp_path, validation__folds=2, data__features=columns)
+    training = train(model, problem, tmp_path / "m", QUICK[model])
+    assert np.isfinite(FAMILIES[model].load(training.folder)(problem.x)).all()
