@@ -19,7 +19,6 @@ from trainers.watch import Array
 PLACEHOLDERS = ("", "-", "--", "---", "\u2013", "\u2014", ".", "..", "?", "na", "n/a", "n.a.", "nan", "nat", "null",
                 "none", "nil", "<na>", "\\n", "missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!",
                 "#name?", "#null!", "inf", "-inf", "+inf", "infinity", "-infinity")  # fmt: skip
-_TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "合计", "总计"}
 _CURRENCY = r"(?:US|R|A|C|HK)?\p{Sc}|\b(?:USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD)\b"
 # By decimal mark: a whole number as it may be written, and a spelling that only this mark explains.
 _NUMBER = {
@@ -33,7 +32,7 @@ _YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})[-/.](?P<yea
 _DATE = rf"(?i){_YEAR_FIRST}|{_YEAR_LAST}|^\d{{4}}-\d\d$|^(\w+,? )?(\d\d?\w{{0,2}}[-/ ])?{_MONTH}[-/ .,]+\d"
 
 
-def _matches(text: pa.Array, pattern: str) -> Array:
+def matches(text: pa.Array, pattern: str) -> Array:
     return np.asarray(pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False))
 
 
@@ -100,31 +99,36 @@ class Cells:
         """The decimal marks that this column proves, by a number that the other mark cannot explain."""
         if not pa.types.is_string(self.column.type):
             return set()
-        point, comma = (_matches(self._bare, _NUMBER[mark]) for mark in ".,")
+        point, comma = (matches(self._bare, _NUMBER[mark]) for mark in ".,")
         if (point | comma | self._placeholder).mean() < 0.5:
             return set()
         return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
 
-    def numbers(self, decimal: str | None, stated: bool) -> Parsed:
-        """`decimal` is the file's mark, if known. Unless it was `stated`, the column's own proof comes first."""
-        with suppress(pa.ArrowInvalid):
-            _plain_numbers(self.column[:1000], decimal)  # fails fast on a column of words
-            return Parsed(_plain_numbers(self.column, decimal), np.empty(0, np.int64))
+    def numbers(self, decimal: str | None, *, stated: bool = False, doubt_points: bool = False) -> Parsed:
+        """`decimal` is the file's mark, if known. Unless it was `stated`, the column's own proof comes first.
+
+        With no mark known, 1,234 is ambiguous; with `doubt_points`, 1.234 is too.
+        """
+        doubtful = "[.,]" if doubt_points and decimal is None else ","
+        if doubtful == "," or not pc.any(pc.match_substring(self.column, ".")).as_py():
+            with suppress(pa.ArrowInvalid):
+                _plain_numbers(self.column[:1000], decimal)  # fails fast on a column of words
+                return Parsed(_plain_numbers(self.column, decimal), np.empty(0, np.int64))
         marks = set() if stated else self.decimal_marks()
-        mark = marks.pop() if len(marks) == 1 else decimal or "."
-        readable = _matches(self._bare, _NUMBER[mark])
-        unsure = _matches(self._bare, ",") & readable[~self._placeholder].all()
-        if decimal is None and unsure.any() and not self.decimal_marks():
-            problem = "may have a decimal comma or a thousands mark. Say which with --decimal , or --decimal ."
+        mark = next(iter(marks)) if len(marks) == 1 else decimal or "."
+        readable = matches(self._bare, _NUMBER[mark])
+        unsure = matches(self._bare, doubtful) & readable & readable[~self._placeholder].all()
+        if decimal is None and unsure.any() and not marks:
+            problem = "may have a decimal mark or a thousands mark. Say which with --decimal , or --decimal ."
             raise self.error(unsure[self.index].argmax(), problem)
         digits = pc.replace_substring_regex(self._bare, rf"[^-+eE\d{mark}]", "")
         digits = pc.if_else(pa.array(readable), pc.replace_substring(digits, ",", "."), None)
-        values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(_matches(self.text, "%"), 100, 1)
+        values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(matches(self.text, "%"), 100, 1)
         parsed = self._spread(values)
         return Parsed(np.where(np.isfinite(parsed.values), parsed.values, np.nan), parsed.bad)
 
     def looks_like_dates(self) -> bool:
-        return bool(_matches(self.text, _DATE)[self.index][~self.blank].mean() > 0.9)
+        return bool((dated := matches(self.text, _DATE)).any() and dated[self.index][~self.blank].mean() > 0.9)
 
     def date_order(self) -> str | None:
         """`day_first` or `month_first` if the cells prove one, `unsure` if they need one, else None."""
@@ -137,16 +141,15 @@ class Cells:
         return "month_first" if (second > 12).any() else "unsure" if (first != second).any() else None
 
     def dates(self, order: str | None) -> Parsed:
-        """Seconds since 1970, in UTC. `order` settles 01/02/2024 where the column itself does not."""
+        """Seconds since 1970, in UTC. `order` is `day_first`, `month_first`, or None if it is not known."""
         import pandas as pd
 
-        proven = self.date_order()
-        if proven == "unsure" and order is None:
-            row = _matches(self.text, _YEAR_LAST)[self.index].argmax()
+        if order is None and self.date_order():
+            row = matches(self.text, _YEAR_LAST)[self.index].argmax()
             raise self.error(
                 row, "may have the day or the month first. Say which with --dates day_first or --dates month_first."
             )
-        day_first = (order if proven in (None, "unsure") else proven) == "day_first"
+        day_first = order == "day_first"
         text = pc.replace_substring_regex(self.text, r"^(\d{4})(\d\d)(\d\d)(\.0+)?$", r"\1-\2-\3")
         text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
         for pattern, replacement in (
@@ -156,10 +159,10 @@ class Cells:
             (r"-00\b", "-01"),  # an unknown month or day, as in 20070009, still has a good year
         ):
             text = pc.replace_substring_regex(text, pattern, replacement)
-        series = pd.Series(pc.if_else(pa.array(_matches(text, _DATE)), text, None).to_pylist(), dtype=object)
+        series = pd.Series(pc.if_else(pa.array(matches(text, _DATE)), text, None).to_pylist(), dtype=object)
         seconds = np.full(len(series), np.nan)
         for form in ("ISO8601", "mixed"):  # the second is slow, and gets only what is not in the first's order
-            todo = np.isnan(seconds) & ((form == "ISO8601") | ~_matches(text, r"^\d{4}-(1[3-9]|[2-9]\d)"))
+            todo = np.isnan(seconds) & ((form == "ISO8601") | ~matches(text, r"^\d{4}-(1[3-9]|[2-9]\d)"))
             times = pd.to_datetime(series[todo], format=form, utc=True, errors="coerce").dt.tz_localize(None)
             seconds[todo] = (times.to_numpy("datetime64[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
         return self._spread(seconds)
@@ -204,39 +207,3 @@ def _swap_marks(text: pa.Array) -> pa.Array:
 
 def _loosely(key: str) -> str:
     return re.sub(r"^0+(?=\d+$)", "", key.casefold())
-
-
-class Sheet:
-    """A batch of rows from one file, with what is known of how that file writes numbers."""
-
-    def __init__(
-        self, batch: pa.Table, where: str, row_numbers: Array, decimal: str | None, separator: str | None
-    ) -> None:
-        self.batch, self.where, self.row_numbers, self._stated = batch, where, row_numbers, decimal is not None
-        self.decimal = decimal or self._find_decimal() or ("." if separator in (",", None) else None)
-
-    def _find_decimal(self) -> str | None:
-        head = self.batch[:500]
-        # One pass over all columns tells most files apart, and spares wide ones a look at each column.
-        texts = [chunk for column in head.columns if pa.types.is_string(column.type) for chunk in column.chunks]
-        if not texts or not _matches(pa.concat_arrays(texts).drop_null(), r"\d,\d|\d\.\d{3}\.").any():
-            return "." if len(self.batch) == len(head) else None
-        votes = [m for name in head.column_names for m in Cells(name, head[name], "", self.row_numbers).decimal_marks()]
-        return max(".,", key=votes.count) if votes else None
-
-    def cells(self, name: str) -> Cells:
-        return Cells(name, self.batch[name], self.where, self.row_numbers)
-
-    def numbers(self, cells: Cells) -> Parsed:
-        return cells.numbers(self.decimal, self._stated)
-
-    def refuse_totals_label(self) -> None:
-        """The first cell of the last row says so, and no other row's does."""
-        name = self.batch.column_names[0]
-        if len(self.batch) > 1 and str(self.batch[name][-1].as_py()).strip().lower() in _TOTALS:
-            cells = self.cells(name)
-            if cells.index[-1] not in cells.index[:-1]:
-                raise cells.error(len(self.batch) - 1, "marks a row of totals. Remove that row.")
-
-    def keep(self, rows: Array) -> None:
-        self.batch, self.row_numbers = self.batch.filter(pa.array(rows)), self.row_numbers[rows]

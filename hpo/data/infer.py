@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from hpo.data.cells import Cells, Parsed, Sheet
+from hpo.data.cells import Cells, Parsed
 from hpo.data.schema import Column
+from hpo.data.sheet import Sheet
 from trainers.contract import Feature
 from trainers.watch import Array
 
@@ -16,9 +17,7 @@ _SAMPLE = 100_000
 _ADVICE = "Mend the cell, or name the column in --categorical or --drop."
 
 
-def infer_column(
-    sheet: Sheet, name: str, *, categorical: bool, insist: bool, date_order: str | None
-) -> tuple[Column, Array]:
+def infer_column(sheet: Sheet, name: str, *, categorical: bool, insist: bool) -> tuple[Column, Array]:
     """The column's meaning, and its parsed values. With `insist`, it is not set aside as an id or as text."""
     cells = sheet.cells(name)
     if not categorical:
@@ -29,9 +28,9 @@ def infer_column(
             return _numeric(name, numbers.values, insist), numbers.values
         refuse_stray_text(cells, numbers, _ADVICE)
         if len(numbers.bad) and cells.looks_like_dates():
-            dates = cells.dates(date_order)
+            dates = sheet.dates(cells)
             if len(dates.bad) < len(dates.values) / 2:
-                return _dated(cells, dates, date_order)
+                return _dated(cells, dates, sheet.habits.date_orders.get(name))
     return _categorical(cells, insist or categorical)
 
 
@@ -71,7 +70,9 @@ def _is_compact_date(values: Array) -> bool:
     if np.nanmin(values) < 19000000 or np.nanmax(values) > 21001231:
         return False
     present = values[~np.isnan(values)]
-    return bool(((present % 1 == 0) & (present // 100 % 100 <= 12) & (present % 100 <= 31)).all())
+    month, day = present // 100 % 100, present % 100
+    # Round amounts such as 20,000,000 would pass for dates with no month.
+    return bool(((present % 1 == 0) & (month <= 12) & (day <= 31)).all() and (month * day > 0).mean() >= 0.5)
 
 
 def _dated(cells: Cells, dates: Parsed, date_order: str | None) -> tuple[Column, Array]:
@@ -80,13 +81,12 @@ def _dated(cells: Cells, dates: Parsed, date_order: str | None) -> tuple[Column,
     seconds, missing = dates.values, int(np.isnan(dates.values).sum())
     if np.nanmin(seconds) == np.nanmax(seconds) and not missing:
         return _ignored(cells.name, missing, "constant"), seconds
-    proven = cells.date_order()
     column = Column(
         name=cells.name,
         kind="datetime",
         missing=missing,
         offset=float(np.nanmin(seconds)),
-        date_order=date_order if proven in (None, "unsure") else proven,
+        date_order=date_order,
         has_time=bool(np.nanmax(seconds % 86_400)),
     )
     return column, seconds

@@ -1,17 +1,17 @@
 """From a spec to a sweep's schema and table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from hpo.data.cells import Sheet
 from hpo.data.folds import assign_folds
 from hpo.data.infer import describe_feature, infer_column, is_named_like_id
 from hpo.data.read import Reader
 from hpo.data.schema import Column, Schema, match_name, stack
+from hpo.data.sheet import Sheet
 from hpo.data.table import TEST, Table
 from hpo.data.target import Target, choose_transform, read_target
 from hpo.errors import InputError, hint
@@ -33,20 +33,6 @@ class Prepared:
         return self.table.shape(self.schema.features, len(self.schema.labels))
 
 
-def sheets(reader: Reader) -> Iterator[Sheet]:
-    """A file in batches, for bounded memory."""
-    n_rows = 0
-    for batch in reader:
-        numbers = np.arange(n_rows, n_rows := n_rows + len(batch)) + 1
-        if len(batch):
-            yield Sheet(batch, str(reader.path), numbers, reader.form.decimal, reader.separator)
-
-
-def _whole(reader: Reader) -> Sheet:
-    batch = reader.read()
-    return Sheet(batch, str(reader.path), np.arange(len(batch)) + 1, reader.form.decimal, reader.separator)
-
-
 def _find(name: str, sheet: Sheet, role: str) -> str:
     names = sheet.batch.column_names
     if (match := match_name(name, names)) is None:
@@ -59,7 +45,7 @@ def _find(name: str, sheet: Sheet, role: str) -> str:
 
 def prepare(spec: Spec) -> Prepared:
     data = spec.data
-    sheet = _whole(Reader(Path(data.path), data, [data.target]))
+    sheet = Sheet.whole(Reader(Path(data.path), data, [data.target]))
     name = _find(data.target, sheet, "target")
     sheet.refuse_totals_label()
     target = read_target(sheet, name, spec)
@@ -78,6 +64,7 @@ def prepare(spec: Spec) -> Prepared:
         task=target.task,
         labels=target.labels,
         transform=scorer.transform,
+        decimal=sheet.habits.decimal,
         id=id_name,
         id_named=data.id is not None,
     )
@@ -111,9 +98,7 @@ def _features(sheet: Sheet, data: Data, target: str) -> tuple[list[Column], list
         if name in ids or name in dropped or (chosen and name not in chosen):
             note = "row id" if name in ids else "dropped"
             return Column(name=name, kind="ignored", missing=sheet.batch[name].null_count, note=note), []
-        column, values = infer_column(
-            sheet, name, categorical=name in categorical, insist=name in chosen, date_order=data.dates
-        )
+        column, values = infer_column(sheet, name, categorical=name in categorical, insist=name in chosen)
         expanded = [] if column.kind == "ignored" else column.expand(values)
         return column, [(part, describe_feature(column, part)) for part in expanded]
 
@@ -132,7 +117,7 @@ def _features(sheet: Sheet, data: Data, target: str) -> tuple[list[Column], list
 
 
 def _test_rows(data: Data, schema: Schema, target: Target, scorer: Scorer) -> tuple[Array, Array]:
-    sheet = _whole(Reader(Path(str(data.test)), data, schema.header, schema.positions))
+    sheet = Sheet.whole(Reader(Path(str(data.test)), data, schema.header, schema.positions), schema.decimal)
     cells = sheet.cells(_find(schema.target, sheet, "data.test is scored, so it needs the target"))
     if target.labels:
         values = cells.codes(target.keys)
@@ -146,4 +131,4 @@ def _test_rows(data: Data, schema: Schema, target: Target, scorer: Scorer) -> tu
     y = _labelled(sheet, values, target, scorer)
     if len(y) < 2:
         raise InputError(f"{sheet.where} has {len(y)} rows with a target, too few to score.")
-    return schema.encode(sheet, data.dates), y
+    return schema.encode(sheet), y

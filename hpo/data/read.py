@@ -46,6 +46,7 @@ class Reader:
     ) -> None:
         self.path, self.form, self._positions = path, form, positions
         self._wanted = {name.casefold() for name in wanted}
+        self._in_parallel = False
         self.separator: str | None = None  # known once iteration starts, for text files
 
     def __iter__(self) -> Iterator[pa.Table]:
@@ -59,15 +60,18 @@ class Reader:
             for batch in formats.get(suffix, self._text)():
                 yield _without_blank_rows(batch)
         except (OSError, EOFError, ValueError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-            advice = (
-                " State its encoding with --encoding."
-                if "utf8" in str(error).lower() or isinstance(error, UnicodeError)
-                else ""
-            )
+            undecodable = isinstance(error, UnicodeError) or "utf8" in str(error).lower()
+            advice = " State its encoding with --encoding." * undecodable
             raise InputError(f"Cannot read {self.path}: {error}.{advice}") from None
 
     def read(self) -> pa.Table:
-        batches = list(self)
+        """The whole table. It is parsed in parallel, which cannot number a bad row, so an error is read again."""
+        try:
+            self._in_parallel = True
+            batches = list(self)
+        except InputError:
+            self._in_parallel = False
+            batches = list(self)
         if not sum(map(len, batches)):
             raise InputError(f"{self.path} has no rows of data.")
         return pa.concat_tables(batches)
@@ -172,24 +176,17 @@ class Reader:
         # The rest of a row swallowed by a quote that never closes.
         mark = re.escape(str(self.separator))
         swallowed = rf"\n([^\n{mark}]*{mark}){{{min(len(names) - 1, 900)}}}[^\n]*\n"
+        options = (
+            pyarrow.csv.ReadOptions(use_threads=self._in_parallel, block_size=_BLOCK_BYTES, skip_rows=n_skipped,
+                                    column_names=names, encoding=encoding),
+            pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_ragged),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), null_values=[""],
+                                       strings_can_be_null=True),
+        )  # fmt: skip
         with self._open() as file:
             try:
-                for batch in pyarrow.csv.open_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(
-                        use_threads=False,
-                        block_size=_BLOCK_BYTES,
-                        skip_rows=n_skipped,
-                        column_names=names,
-                        encoding=encoding,
-                    ),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_ragged
-                    ),
-                    pyarrow.csv.ConvertOptions(
-                        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-                    ),
-                ):
+                whole = pyarrow.csv.read_csv(file, *options) if self._in_parallel else None
+                for batch in pyarrow.csv.open_csv(file, *options) if whole is None else whole.to_batches():
                     if cells := batch.columns[-1].filter(pc.match_substring_regex(batch.columns[-1], swallowed)):
                         raise InputError(f"{self.path}: a quote is never closed, before {cells[0].as_py()[:60]!r}.")
                     yield pa.Table.from_batches([batch])

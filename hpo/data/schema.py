@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from hpo.data.cells import Cells, Sheet
+from hpo.data.cells import Cells
+from hpo.data.sheet import Sheet
 from hpo.errors import InputError, hint
 from hpo.metrics import Task, Transform
 from trainers.contract import Feature
@@ -38,10 +39,10 @@ class Column(BaseModel, frozen=True):
         parts += [values % _DAY / 3600] if self.has_time else []
         return [np.where(np.isnan(values), np.nan, part).astype(np.float32) for part in parts]
 
-    def parse(self, sheet: Sheet, cells: Cells, date_order: str | None) -> Array:
+    def parse(self, sheet: Sheet, cells: Cells) -> Array:
         if self.kind == "categorical":
             return cells.codes(self.levels)
-        parsed = cells.dates(date_order or self.date_order) if self.kind == "datetime" else sheet.numbers(cells)
+        parsed = sheet.dates(cells, self.date_order) if self.kind == "datetime" else sheet.numbers(cells)
         if len(parsed.bad):
             what = "dates" if self.kind == "datetime" else "numbers"
             raise cells.error(parsed.bad[0], f"cannot be read, and this column held {what} in training.")
@@ -56,6 +57,7 @@ class Schema(BaseModel, frozen=True):
     task: Task
     labels: tuple[str, ...] = ()  # as first written; with two, the second is the positive one
     transform: Transform = "none"
+    decimal: str | None = None
     id: str | None = None
     id_named: bool = False  # by the user, rather than found
 
@@ -68,7 +70,7 @@ class Schema(BaseModel, frozen=True):
         """What the columns of a file with no header are: those of training, with or without the target."""
         return [list(self.header), [name for name in self.header if name != self.target]]
 
-    def encode(self, sheet: Sheet, date_order: str | None = None) -> Array:
+    def encode(self, sheet: Sheet) -> Array:
         """(rows, features) float32."""
         names = sheet.batch.column_names
         if not any(column.name == names[0] and column.levels for column in self.used):
@@ -87,7 +89,7 @@ class Schema(BaseModel, frozen=True):
         parts = [
             part
             for column in self.used
-            for part in column.expand(column.parse(sheet, sheet.cells(str(found[column.name])), date_order))
+            for part in column.expand(column.parse(sheet, sheet.cells(str(found[column.name]))))
         ]
         return stack(parts)
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpo.data.cells import PLACEHOLDERS, Cells, Sheet
+from hpo.data.cells import PLACEHOLDERS, Cells
 from hpo.data.infer import refuse_stray_text
+from hpo.data.sheet import Sheet
 from hpo.errors import InputError, hint
 from hpo.metrics import METRICS, Task, Transform
 from hpo.spec.types import Spec

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hpo.data.cells import Sheet
-from hpo.data.prepare import sheets
 from hpo.data.read import Reader
 from hpo.data.schema import match_name
+from hpo.data.sheet import Sheet
 from hpo.errors import InputError
 from hpo.metrics import Scorer
 from hpo.results.blend import combine
@@ -49,14 +48,14 @@ class Model:
         blends = [combine(self.recipe, {trial: f(batch) for trial, f in self._members.items()}) for batch in batches]
         return self._scorer.to_original(np.concatenate(blends))
 
-    def output(self, sheet: Sheet, proba: bool, date_order: str | None) -> pa.Table:
+    def output(self, sheet: Sheet, proba: bool) -> pa.Table:
         schema, names, columns = self.schema, [], []
         if schema.id and (found := match_name(schema.id, sheet.batch.column_names)):
             ids = sheet.batch[found]
             names, columns = [schema.id], [pc.utf8_trim_whitespace(ids) if pa.types.is_string(ids.type) else ids]
         elif schema.id_named:
             raise InputError(f"{sheet.where} lacks the id column {schema.id!r}.")
-        predictions = self.predict(schema.encode(sheet, date_order))
+        predictions = self.predict(schema.encode(sheet))
         if proba:
             return pa.table([*columns, *predictions.T], [*names, *schema.labels])
         if schema.labels:
@@ -82,8 +81,8 @@ def predict_file(
 
     def batches() -> Iterator[pa.Table]:
         nonlocal n_rows
-        for sheet in sheets(Reader(source, form, schema.header, schema.positions)):
-            yield model.output(sheet, proba, form.dates)
+        for sheet in Sheet.batches(Reader(source, form, schema.header, schema.positions), schema.decimal):
+            yield model.output(sheet, proba)
             progress(n_rows := n_rows + len(sheet.batch))
 
     outputs = batches()

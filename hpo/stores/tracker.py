@@ -117,7 +117,22 @@ def publish(settings: Settings, name: str, key: str) -> None:
         _publish_result(client, ledger, runs)
 
 
+@cache
+def _verify(client: MlflowClient, ledger: Ledger, run_id: str) -> None:
+    """Once per process: in another MLflow, the sweep's experiment id would be some other experiment's."""
+    try:
+        client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        tracking = redact(ledger.database.settings.tracking)
+        raise HpoError(f"The sweep {ledger.name!r} is tracked in another MLflow than {tracking}.") from None
+    _experiment(client, ledger)
+
+
 def _open_sweep(client: MlflowClient, ledger: Ledger, files: Files) -> Runs | None:
+    if ledger.runs:
+        _verify(client, ledger, ledger.runs.sweep)
     if ledger.runs and ledger.runs.spec == ledger.sweep.digest:
         return ledger.runs
     if not ledger.runs and not files.table_folder.exists():

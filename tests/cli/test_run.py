@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -173,3 +174,13 @@ def test_help_loads_no_heavy_library():
 
 def test_an_empty_home_lists_nothing(tmp_path):
     assert Place(tmp_path).call("list", "--json") == "[]\n"
+
+
+def test_a_resumed_sweep_restores_its_deleted_experiment_and_never_writes_to_another_mlflow(place, empty_mlflow):
+    sweep = place.sweep_file()
+    place.run("run", sweep, "--trials", 1)
+    place.mlflow.delete_experiment(place.ledger().runs.experiment)
+    other = f"sqlite:///{shutil.copy(empty_mlflow, place.folder / 'other.db')}"
+    assert "tracked in another MLflow" in place.run("run", sweep, "--trials", 2, "--tracking-uri", other).stderr
+    place.run("run", sweep, "--trials", 2)
+    assert len(place.mlflow_runs()) == 2

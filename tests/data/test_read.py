@@ -13,7 +13,9 @@ import pandas as pd
 import pytest
 
 from hpo.data import read
+from hpo.data.sheet import Sheet
 from hpo.errors import InputError
+from hpo.spec.types import Format
 from hpo.stores.files import data_hash
 from tests.helpers import prepared
 
@@ -103,6 +105,24 @@ def test_accents_after_a_long_plain_start_are_read_as_utf_8_or_refused(tmp_path,
         prepared(tmp_path, content.encode("cp1252"))
 
 
+def test_later_batches_and_later_files_keep_the_habits_that_earlier_ones_proved(tmp_path, monkeypatch):
+    rows = [["n", "day", "y"], ["0,5", "12/25/2024", 0], *([f"{i}.000", "01/02/2024", i * 3] for i in range(1, 40))]
+    found = prepared(tmp_path, text(rows, ";"))
+    assert found.table.x[-1, [0, 2, 3]].tolist() == [39_000, 1, 2]
+
+    def encode(content, schema):
+        (path := tmp_path / "new.csv").write_text(content)
+        batches = Sheet.batches(read.Reader(path, Format(), schema.header), schema.decimal)
+        return np.vstack([schema.encode(sheet) for sheet in batches])
+
+    np.testing.assert_array_equal(encode(text([rows[0], rows[-1]], ";"), found.schema), found.table.x[-1:])
+    assert encode(text([rows[0], rows[-1]], ","), found.schema)[0, 0] == 39
+    monkeypatch.setattr(read, "_BLOCK_BYTES", 100)
+    columns = tuple(column.model_copy(update={"date_order": "day_first"}) for column in found.schema.columns)
+    other_habits = found.schema.model_copy(update={"decimal": ".", "columns": columns})
+    np.testing.assert_array_equal(encode(text(rows, ";"), other_habits), found.table.x)
+
+
 def test_two_spaces_are_a_missing_value_and_nothing_shifts(tmp_path):
     content = "a b c y\n" + "".join(f"{i * 2} {'' if i % 4 == 0 else i} {100 + i} {i / 2}\n" for i in range(24))
     x = prepared(tmp_path, content).table.x
@@ -134,7 +154,8 @@ BROKEN = {
     "data row 31, column 'größe': 'Total' marks a row of totals": text([HEADER, *ROWS, ["Total", "", "", "3"]]),
     "data row 31, column 'y'.* total of the rows": text([HEADER, *ROWS, ["", "", "", sum(row[3] for row in TYPED)]]),
     "data row 6, column 'y': 'y' is not a number": text([HEADER, *ROWS[:5], HEADER, *ROWS[5:]]),
-    "column 'a': '1,000' may have a decimal comma": text([["a", "y"], *([f"1,{i:03}", i * 3] for i in range(30))], ";"),
+    "column 'a': '1,000' may have a decimal mark": text([["a", "y"], *([f"1,{i:03}", i * 3] for i in range(30))], ";"),
+    "column 'a': '1.000' may have": text([["a", "y"], *([f"{i % 3 + 1}.{i:03}", i * 3] for i in range(30))], ";"),
     "quote is never closed": text(WORDS_LAST[:15]) + '1,2,"word\n' + text(WORDS_LAST[15:]),
     "no column 'y'.*--no-header": text(ROWS[1:]),
     "line 2: a NUL": text().replace("Málaga", "Má\0laga", 1),
