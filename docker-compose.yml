@@ -94,11 +94,11 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    command: [hpo, worker, --workers, "1", --device, cuda]
+    command: [hpo, worker, --models, mlp, --device, cuda]
     deploy:
       resources:
         reservations:
-          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
   # docker compose run --rm cli submit sweeps/...
   cli:

@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from hpo.data.prepare import prepare
 from hpo.spec.load import load_spec
+from hpo.trust import Trust
 from hpo.work.crew import Crew
 from hpo.work.duty import Duty
 from hpo.work.submit import connect, submit
@@ -57,15 +58,15 @@ def cost_per_trial(place, marks=(100, 500, 1000, 2500, 5000)):
     """Sampling, claiming, recording and linking a trial, by the worker's own code, with no training or MLflow."""
     spec = load_spec(place.folder / place.sweep_file(name="long", budget={"trials": max(marks)}), {})
     ledger, rng, times = submit(connect(place.settings), prepare(spec), None), np.random.default_rng(0), []
-    with Crew(0, "cpu", ["lightgbm"]) as crew:
-        duty = Duty(ledger, "benchmark", crew)
+    with Crew(1, "cpu", ["lightgbm"], Trust()) as crew:
+        duty, slot = Duty(ledger, "benchmark", crew), crew.slots[0]
         for n in range(1, max(marks) + 1):
             started = time.perf_counter()
-            claim, job = duty.claim()
+            claim, job = duty.claim(slot)
             job.folder.mkdir(parents=True)
             save_file({"crossfit": rng.normal(size=300)}, job.folder / PREDICTIONS)
             score = 1 + abs(job.params["feature_fraction"] - 0.5) + rng.random() / 10
-            duty.record(claim, Outcome("complete", score=score, seconds=SLEEP, stages=[score] * 3), retry=False)
+            duty.record(claim, Outcome("complete", score=score, seconds=SLEEP, stages=[score] * 3))
             with ledger.locked():
                 ledger.write(claim.trial_id, ledger.trials[claim.trial_id].model_copy(update={"run_id": "none"}))
             times.append(time.perf_counter() - started)

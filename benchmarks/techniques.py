@@ -23,9 +23,9 @@ from trainers.contract import Training
 
 SEEDS = (0, 1, 2, 3)
 TABLES = ("california", "adult", "diamonds", "letter", "amazon")
-BASE = {"precision": "bf16", "dropout": 0.1}
+BASE = {"precision": "fp32", "dropout": 0.1}
 CHANGES = {
-    "fp32, not bf16": {"precision": "fp32"},
+    "bf16, not fp32": {"precision": "bf16"},
     "fresh dropout masks, not the pool": {"fresh": True},
     "the other optimizer (Muon or AdamW)": {"optimizer": {"muon": "adamw", "adamw": "muon"}},
     "the other embedding (periodic or none)": {"embedding": {"periodic": "none", "none": "periodic"}},
@@ -65,7 +65,7 @@ def loss(table, change, seed):
     with tempfile.TemporaryDirectory() as folder:
         family.fit(training := Training(problem, params, Path(folder), seed))
     step.Pool.draw = pooled
-    return problem.loss(problem.y[problem.folds[0].valid], training.watches[0].crossfit)
+    return problem.loss(problem.y[problem.folds[0].valid], training.watches[0].crossfit, None)
 
 
 if __name__ == "__main__":

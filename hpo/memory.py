@@ -6,9 +6,8 @@ from pathlib import Path
 
 from hpo.data.prepare import Prepared
 from hpo.errors import InputError
-from hpo.spec.spaces import full_space
-from trainers import FAMILIES
-from trainers.space import Params, Range
+from hpo.spec.spaces import family_of, full_space
+from trainers.space import Params, Range, nearest
 
 _PROCESS_BYTES = 400 * 2**20  # with its libraries loaded
 _HUGE_ROWS = 1_000_000
@@ -28,10 +27,10 @@ def trials_that_fit(prepared: Prepared, available: int) -> int:
     shape, table_bytes = prepared.shape, _TABLE_COPIES * prepared.table.x.nbytes
     for model in prepared.spec.models:
         smallest: Params = {
-            name: domain.low if isinstance(domain, Range) else min(domain) if isinstance(domain, tuple) else domain
+            name: domain.low if isinstance(domain, Range) else nearest(domain, 0)
             for name, domain in full_space(prepared.spec, model, shape).items()
         }
-        if (needed := table_bytes + FAMILIES[model].memory(smallest, shape)) > available:
+        if (needed := table_bytes + family_of(prepared.spec, model).memory(smallest, shape)) > available:
             raise InputError(
                 f"One {model} trial needs about {needed / 2**30:,.1f} GB, and there are {available / 2**30:,.1f} GB. "
                 "Use fewer rows, columns or folds, or a smaller model."

@@ -7,52 +7,61 @@ input checks cost more than a boosting round. The tests compare each with scikit
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
 
+from trainers.custom import load_object
+from trainers.pipeline import Transform, from_log, to_log
 from trainers.watch import Array, Loss
 
 Task = Literal["regression", "binary", "multiclass"]
-Transform = Literal["none", "log", "log1p"]
+Weights = Array | None  # by row
 _TINY = 1e-15
-_MAX_EXPONENT = 300  # keeps a wild prediction's square finite
 
 
-def _mse(y: Array, predicted: Array) -> float:
+def _mean(values: Array, w: Weights) -> float:
+    if w is None:
+        return float(values.mean(dtype=np.float64))
+    return float(values @ w / total) if (total := w.sum()) else math.nan
+
+
+def _mse(y: Array, predicted: Array, w: Weights) -> float:
     error = predicted - y
-    return float(error @ error) / len(y)
+    return float(error @ error) / len(y) if w is None else _mean(error * error, w)
 
 
-def _r2(y: Array, predicted: Array) -> float:
-    return 1 - _mse(y, predicted) / variance if (variance := float(y.var())) else math.nan
+def _r2(y: Array, predicted: Array, w: Weights) -> float:
+    return 1 - _mse(y, predicted, w) / _mean((y - _mean(y, w)) ** 2, w) if np.ptp(y) else math.nan
 
 
-def _rmsle(y: Array, predicted: Array) -> float:
-    return math.sqrt(_mse(np.log1p(y), np.log1p(np.maximum(predicted, 0))))
+def _rmsle(y: Array, predicted: Array, w: Weights) -> float:
+    return math.sqrt(_mse(np.log1p(y), np.log1p(np.maximum(predicted, 0)), w))
 
 
-def _log_loss(y: Array, p: Array) -> float:
-    return -float(np.log(np.maximum(p[np.arange(len(y)), y], _TINY)).mean(dtype=np.float64))
+def _log_loss(y: Array, p: Array, w: Weights) -> float:
+    return -_mean(np.log(np.maximum(p[np.arange(len(y)), y], _TINY)), w)
 
 
-def _brier(y: Array, p: Array) -> float:
-    return float(((p * p).sum(1) - 2 * p[np.arange(len(y)), y]).mean()) + 1
+def _brier(y: Array, p: Array, w: Weights) -> float:
+    return _mean((p * p).sum(1) - 2 * p[np.arange(len(y)), y], w) + 1
 
 
-def counts_above(positive: Array, score: Array) -> tuple[Array, Array, Array]:
-    """Each distinct score from the highest down, with the true and false positives at or above it."""
+def counts_above(positive: Array, score: Array, w: Weights) -> tuple[Array, Array]:
+    """The true and false positives at or above each distinct score, from the highest down."""
     order = np.argsort(-score)
     ends = np.append(np.flatnonzero(np.diff(score[order])), len(score) - 1)
-    true = np.cumsum(positive[order])[ends]
-    return score[order][ends], true, ends + 1 - true
+    if w is None:
+        return (true := np.cumsum(positive[order])[ends]), ends + 1 - true
+    return np.cumsum((w * positive)[order])[ends], np.cumsum((w * ~positive)[order])[ends]
 
 
 def _ranking(measure: Callable[[Array, Array], float]) -> Loss:
     """Two classes: the positive one. More: the mean over the classes present, each against the rest."""
 
-    def score(y: Array, p: Array) -> float:
-        counts = [counts_above(y == c, p[:, c])[1:] for c in ([1] if p.shape[1] == 2 else range(p.shape[1]))]
+    def score(y: Array, p: Array, w: Weights) -> float:
+        counts = [counts_above(y == c, p[:, c], w) for c in ([1] if p.shape[1] == 2 else range(p.shape[1]))]
         scores = [measure(true, false) for true, false in counts if true[-1] and false[-1]]
         return float(np.mean(scores)) if scores else math.nan
 
@@ -67,20 +76,20 @@ def _average_precision(true: Array, false: Array) -> float:
     return float(np.diff(true, prepend=0) @ (true / (true + false)) / true[-1])
 
 
-def _tallies(y: Array, p: Array) -> tuple[Array, Array, Array]:
+def _tallies(y: Array, p: Array, w: Weights) -> tuple[Array, Array, Array]:
     """Per class: rows rightly given it, rows that have it, rows given it."""
     chosen, n = p.argmax(1), p.shape[1]
-    return np.bincount(y[chosen == y], minlength=n), np.bincount(y, minlength=n), np.bincount(chosen, minlength=n)
+    return np.bincount(y, (chosen == y) * (1 if w is None else w), n), np.bincount(y, w, n), np.bincount(chosen, w, n)
 
 
-def _balanced_accuracy(y: Array, p: Array) -> float:
-    right, actual, _ = _tallies(y, p)
+def _balanced_accuracy(y: Array, p: Array, w: Weights) -> float:
+    right, actual, _ = _tallies(y, p, w)
     return float((right[actual > 0] / actual[actual > 0]).mean())
 
 
-def _f1(y: Array, p: Array) -> float:
-    right, actual, chosen = _tallies(y, p)
-    each = 2 * right / np.maximum(actual + chosen, 1)
+def _f1(y: Array, p: Array, w: Weights) -> float:
+    right, actual, chosen = _tallies(y, p, w)
+    each = 2 * right / np.maximum(actual + chosen, _TINY)
     return float(each[1] if p.shape[1] == 2 else each[actual + chosen > 0].mean())
 
 
@@ -100,30 +109,48 @@ def _f1_weights(p: Array) -> Array:
 @dataclass(frozen=True)
 class Metric:
     measure: Loss
-    classes: bool = False
+    classes: bool | None = False  # None: it takes either kind of target
     maximise: bool = False
     # For metrics on labels: predictions -> class weights. The label is that of the largest weighted probability.
     weigh: Callable[[Array], Array] | None = None
 
 
 METRICS = {
-    "rmse": Metric(lambda y, predicted: math.sqrt(_mse(y, predicted))),
+    "rmse": Metric(lambda y, predicted, w: math.sqrt(_mse(y, predicted, w))),
     "mse": Metric(_mse),
-    "mae": Metric(lambda y, predicted: float(np.abs(predicted - y).mean())),
+    "mae": Metric(lambda y, predicted, w: _mean(np.abs(predicted - y), w)),
     "rmsle": Metric(_rmsle),
     "r2": Metric(_r2, maximise=True),
     "log_loss": Metric(_log_loss, True),
     "roc_auc": Metric(_ranking(_auc), True, True),
     "average_precision": Metric(_ranking(_average_precision), True, True),
-    "accuracy": Metric(lambda y, p: float((p.argmax(1) == y).mean()), True, True, _even_weights),
+    "accuracy": Metric(lambda y, p, w: _mean(p.argmax(1) == y, w), True, True, _even_weights),
     "balanced_accuracy": Metric(_balanced_accuracy, True, True, lambda p: 1 / np.maximum(p.mean(0), _TINY)),
     "f1": Metric(_f1, True, True, _f1_weights),
 }
 
 
+def function_path(metric: str) -> str:
+    """Of a user's own metric, named `min:PATH` or `max:PATH`. Empty for a built-in one."""
+    return metric.partition(":")[2]
+
+
+@cache
+def find_metric(name: str) -> Metric:
+    """A user's function is not imported until it is called."""
+    if name in METRICS:
+        return METRICS[name]
+
+    def measure(y: Array, predicted: Array, w: Weights) -> float:
+        predicted = predicted[:, 1] if predicted.shape[1:] == (2,) else predicted
+        return float(load_object(function_path(name))(y, predicted, **{} if w is None else {"sample_weight": w}))
+
+    return Metric(measure, None, name.startswith("max:"))
+
+
 def as_loss(metric: str, score: float) -> float:
-    """Lower is better, and 0 is perfect. Applied to a loss, it gives the score back."""
-    return 1 - score if METRICS[metric].maximise else score
+    """Lower is better, and for a built-in metric 0 is perfect. Applied to a loss, it gives the score back."""
+    return 1 - score if find_metric(metric).maximise else score
 
 
 @dataclass(frozen=True)
@@ -135,32 +162,33 @@ class Scorer:
 
     @property
     def metric(self) -> Metric:
-        return METRICS[self.name]
+        return find_metric(self.name)
+
+    @property
+    def custom(self) -> bool:
+        return self.name not in METRICS
 
     def to_training(self, y: Array) -> Array:
-        return y if self.transform == "none" else np.log(y) if self.transform == "log" else np.log1p(y)
+        return to_log(y, self.transform)
 
     def to_original(self, values: Array) -> Array:
-        if self.transform == "none":
-            return values
-        values = np.minimum(values, _MAX_EXPONENT, dtype=np.float64)
-        return np.exp(values) if self.transform == "log" else np.expm1(np.maximum(values, 0))
+        return from_log(values, self.transform)
 
-    def score(self, y: Array, predictions: Array, class_weights: Array | None = None) -> float:
+    def score(self, y: Array, predictions: Array, w: Weights = None, class_weights: Array | None = None) -> float:
         if self.metric.weigh:
             predictions = predictions * (self.metric.weigh(predictions) if class_weights is None else class_weights)
-        return self.metric.measure(self.to_original(y), self.to_original(predictions))
+        return self.metric.measure(self.to_original(y), self.to_original(predictions), w)
 
-    def stopping_loss(self, y: Array, predictions: Array) -> float:
+    def stopping_loss(self, y: Array, predictions: Array, w: Weights = None) -> float:
         """The metric itself where it is smooth. Counts of right labels are too noisy to stop on; Brier's score
         follows them without log loss's early rise on a few confident mistakes.
         """
         if self.metric.weigh:
-            return _brier(y, predictions)
+            return _brier(y, predictions, w)
         if self.name == "r2":
-            return _mse(self.to_original(y), self.to_original(predictions))
-        loss = as_loss(self.name, self.score(y, predictions))
-        if not self.metric.maximise:
+            return _mse(self.to_original(y), self.to_original(predictions), w)
+        loss = as_loss(self.name, self.score(y, predictions, w))
+        if predictions.ndim == 1 or self.name == "log_loss":
             return loss
         # A ranking is undefined with one class, and can be perfect long before the probabilities are any good.
-        return (0 if math.isnan(loss) else loss) + 1e-4 * _brier(y, predictions)
+        return (0 if math.isnan(loss) else loss) + 1e-4 * _brier(y, predictions, w)

@@ -2,10 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpo.errors import InputError
+from hpo.trust import Trust
 
 # MLflow reports usage and fetches a model catalogue by default, and retries a dead server for minutes.
 MLFLOW_ENVIRONMENT = {
@@ -17,6 +19,7 @@ MLFLOW_ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # a repeated POST could make a run twice
 }
 TRAINING_VIEW = "?workflowType=machine_learning"  # otherwise the UI opens on its tracing pages
+DEFAULT_HOME = Path("mlruns")
 MLFLOW_PORT = 5000
 DASHBOARD_PORT = 8080
 _DEFAULT_GRACE = 30
@@ -33,9 +36,12 @@ class Settings:
     storage: str
     tracking: str
     grace: int  # seconds without a heartbeat before a worker counts as dead
+    trust: Trust
 
     @classmethod
-    def resolve(cls, home: Path, storage: str | None = None, tracking: str | None = None) -> "Settings":
+    def resolve(
+        cls, home: Path, storage: str | None = None, tracking: str | None = None, allow: Sequence[str] = ()
+    ) -> "Settings":
         home = home.expanduser().resolve()
         grace = os.environ.get("HPO_GRACE", str(_DEFAULT_GRACE))
         if not grace.isdecimal() or int(grace) < 2:
@@ -51,7 +57,27 @@ class Settings:
             )
         if _database(storage) == _database(tracking):
             raise InputError("OPTUNA_STORAGE and MLFLOW_TRACKING_URI name the same database. Each needs its own.")
-        return cls(home, storage, tracking, int(grace))
+        return cls(home, storage, tracking, int(grace), Trust(tuple(allow), (str(Path.cwd()),) if allow else ()))
+
+    @classmethod
+    def from_environment(
+        cls,
+        home: str | os.PathLike[str] | None = None,
+        storage: str | None = None,
+        tracking_uri: str | None = None,
+        allow: Sequence[str] = (),
+    ) -> "Settings":
+        """What is not given comes from the variables that the command's options also read."""
+        get = os.environ.get
+        return cls.resolve(
+            Path(home or get("HPO_HOME") or DEFAULT_HOME),
+            storage or get("OPTUNA_STORAGE"),
+            tracking_uri or get("MLFLOW_TRACKING_URI"),
+            re.findall(r"[^,\s]+", ",".join([allow] if isinstance(allow, str) else allow) or get("HPO_ALLOW", "")),
+        )
+
+    def trusting(self, more: Trust) -> "Settings":
+        return replace(self, trust=more | self.trust)
 
     @property
     def heartbeat(self) -> float:

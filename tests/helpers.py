@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +24,7 @@ from hpo.settings import Settings
 from hpo.spec.load import load_spec
 from hpo.stores.database import Database
 from hpo.stores.ledger import Ledger
-from trainers import FAMILIES
+from trainers import find_family
 from trainers.contract import Training
 
 ROOT = Path(__file__).parent.parent
@@ -64,11 +67,25 @@ def make_problem(folder, task="regression", n=300, **flags):
 
 
 def train(model, problem, folder, params=None, **options):
-    family = FAMILIES[model]
+    family = find_family(model)
     folder.mkdir()
     params = {name: param.default for name, param in family.params.items()} | (params or {})
     family.fit(training := Training(problem, params, folder, **options))
     return training
+
+
+def open_page(playwright):
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "install Chromium, or set CHROMIUM to a Chrome or Chromium program"
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    return playwright.chromium.launch(executable_path=path, args=flags).new_page(
+        viewport={"width": 1400, "height": 900}
+    )
+
+
+def snippets(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def free_port():
@@ -137,6 +154,20 @@ class Place:
         result = CliRunner().invoke(app, [str(part) for part in (*arguments, *stores)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout
+
+    def script(self, code, python=sys.executable, **env):
+        """Run a Python file that has no `__main__` guard, and return what it prints."""
+        (self.folder / "script.py").write_text(textwrap.dedent(code))
+        done = subprocess.run(
+            [python, "script.py"],
+            cwd=self.folder,
+            env=os.environ | self.env | env,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     def sweep_file(self, task="regression", n=300, data=None, **settings):
         make_frame(task, n).to_csv(self.folder / "t.csv", index=False)

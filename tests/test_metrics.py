@@ -8,16 +8,16 @@ NUMBERS = {"rmse": sk.root_mean_squared_error, "mse": sk.mean_squared_error, "ma
            "rmsle": sk.root_mean_squared_log_error, "r2": sk.r2_score}  # fmt: skip
 
 
-def class_scores(y, p):
+def class_scores(y, p, **weights):
     two, labels = p.shape[1] == 2, p.argmax(1)
     truth, score = (y, p[:, 1]) if two else (np.eye(p.shape[1])[y], p)
     return {
-        "log_loss": sk.log_loss(y, p),
-        "roc_auc": sk.roc_auc_score(truth, score),
-        "average_precision": sk.average_precision_score(truth, score),
-        "accuracy": sk.accuracy_score(y, labels),
-        "balanced_accuracy": sk.balanced_accuracy_score(y, labels),
-        "f1": sk.f1_score(y, labels, average="binary" if two else "macro"),
+        "log_loss": sk.log_loss(y, p, **weights),
+        "roc_auc": sk.roc_auc_score(truth, score, **weights),
+        "average_precision": sk.average_precision_score(truth, score, **weights),
+        "accuracy": sk.accuracy_score(y, labels, **weights),
+        "balanced_accuracy": sk.balanced_accuracy_score(y, labels, **weights),
+        "f1": sk.f1_score(y, labels, average="binary" if two else "macro", **weights),
     }
 
 
@@ -38,7 +38,7 @@ def test_class_metrics_match_scikit_learn_ties_included(n_classes, seed):
     y, p = rng.integers(n_classes, size=200), rng.integers(1, 6, size=(200, n_classes))
     p = p / p.sum(1, keepdims=True)
     expected = class_scores(y, p)
-    assert {name: METRICS[name].measure(y, p) for name in expected} == pytest.approx(expected)
+    assert {name: METRICS[name].measure(y, p, None) for name in expected} == pytest.approx(expected)
     assert set(expected) | set(NUMBERS) == set(METRICS)
 
 
@@ -58,3 +58,23 @@ def test_a_rare_class_is_not_scored_at_a_threshold_of_one_half(name, at_least):
     rng = np.random.default_rng(0)
     p = np.minimum(rng.beta(1, 12, 5000), 0.49)
     assert Scorer(name).score((rng.random(5000) < p).astype(int), np.column_stack([1 - p, p])) > at_least
+
+
+@pytest.mark.parametrize("n_classes", [0, 2, 4])
+def test_weighted_metrics_match_scikit_learn(n_classes):
+    rng = np.random.default_rng(0)
+    w = rng.gamma(1, size=200)
+    if n_classes:
+        y, p = rng.integers(n_classes, size=200), rng.dirichlet(np.ones(n_classes), 200)
+        expected = class_scores(y, p, sample_weight=w)
+    else:
+        y, p = rng.gamma(2, 50, size=(2, 200))
+        expected = {name: measure(y, p, sample_weight=w) for name, measure in NUMBERS.items()}
+    assert {name: METRICS[name].measure(y, p, w) for name in expected} == pytest.approx(expected)
+
+
+def test_a_users_metric_gets_original_units_or_the_positive_probability():
+    y, p = np.array([0, 1, 1]), np.array([[0.9, 0.1], [0.4, 0.6], [0.2, 0.8]])
+    assert Scorer("min:sklearn.metrics.brier_score_loss").score(y, p) == pytest.approx(0.07)
+    assert Scorer("min:sklearn.metrics.max_error", "log").score(np.log([1, 10]), np.log([2, 14])) == pytest.approx(4)
+    assert as_loss("max:a.b", 5) < as_loss("max:a.b", 4)

@@ -3,7 +3,7 @@
 Importing this package loads NumPy only. Each family imports its library when it first trains or loads.
 """
 
-from trainers import lightgbm, linear, mlp, xgboost
+from trainers import custom, lightgbm, linear, mlp, trees, xgboost
 from trainers.contract import Family
 
 FAMILIES: dict[str, Family] = {
@@ -11,4 +11,14 @@ FAMILIES: dict[str, Family] = {
     "mlp": mlp.FAMILY,
     "xgboost": xgboost.FAMILY,
     "linear": linear.FAMILY,
+    "tree": trees.TREE,
+    "forest": trees.FOREST,
+    "gbdt": trees.GBDT,
 }
+DEFAULT_MODELS = ("lightgbm", "mlp", "xgboost", "linear")
+
+
+def find_family(key: str) -> Family:
+    """`key` is a built-in name, `estimator:PATH` or `trainer:PATH`. Users' code is not imported until it is used."""
+    kind, _, path = key.partition(":")
+    return custom.KINDS[kind](path) if path else FAMILIES[key]

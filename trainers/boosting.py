@@ -1,5 +1,6 @@
-"""The part of gradient boosting that LightGBM and XGBoost share: inputs, early stopping and deadlines."""
+"""The part of gradient boosting that its libraries share: inputs, early stopping and deadlines."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trainers import checkpoint, target_stats
+from trainers import checkpoint, encoding, target_stats
 from trainers.contract import SMALL_TABLE, Predict, Problem, PrunedError, Shape, Training
 from trainers.space import Param, Params
 from trainers.target_stats import State
@@ -30,7 +31,8 @@ class Booster(Protocol):
     def grow(self) -> None: ...
     def predict_valid(self) -> Array: ...
     def predict_train(self) -> Array: ...
-    def save(self, stem: Path, n_rounds: int) -> None: ...
+    def save(self, stem: Path, n_rounds: int) -> Array:
+        """Returns each input's total gain."""
 
 
 @dataclass(frozen=True)
@@ -65,33 +67,45 @@ def expected_rounds(params: Params, shape: Shape) -> float:
     return float(min(params["n_estimators"], factor * shape.n_rows**0.25 / params["learning_rate"]))
 
 
+class Stopper:
+    """Scores one fold every few rounds, and says when it should stop."""
+
+    def __init__(self, training: Training, fold: int, ends: float) -> None:
+        self._training, self._fold, self._ends, params = training, fold, ends, training.params
+        self._patience = params["early_stopping_rounds"] or max(20, round(2.5 / params["learning_rate"]))
+        self._min_gain = 0 if params["early_stopping_rounds"] else _MIN_GAIN
+        self._next_look, self._mark, self._marked_at = 1, math.inf, 0
+
+    def __call__(self, n_rounds: int, predict_valid: Callable[[], Array], predict_train: Callable[[], Array]) -> bool:
+        training, late = self._training, time.time() > self._ends
+        watch, last = training.watches[self._fold], n_rounds >= training.params["n_estimators"]
+        if n_rounds < self._next_look and not late and not last:
+            return False
+        # Scoring every round would cost as much as growing a small tree.
+        self._next_look = n_rounds + max(1, min(n_rounds // 8, self._patience // 5))
+        if not math.isfinite(watch.update(n_rounds, predict_valid(), predict_train)):
+            raise PrunedError(f"diverged: fold {self._fold}'s loss is not finite at round {n_rounds}")
+        training.shrunk |= late
+        if watch.best_loss + abs(watch.best_loss) * self._min_gain < self._mark:
+            self._mark, self._marked_at = watch.best_loss, watch.best_step
+        return bool(late or last or n_rounds - self._marked_at >= self._patience)
+
+
 def fit(training: Training, start: Callable[[Training, int], tuple[State, Booster]]) -> None:
-    params, n_folds = training.params, len(training.watches)
-    patience = params["early_stopping_rounds"] or max(20, round(2.5 / params["learning_rate"]))
-    min_gain = 0 if params["early_stopping_rounds"] else _MIN_GAIN
     saving = 0.0  # seconds that the last fold took to save
     for fold, watch in enumerate(training.watches):
-        share_ends = time.time() + (training.deadline - time.time()) / (n_folds - fold) - saving
+        should_stop = Stopper(training, fold, training.share_ends(fold) - saving)
         state, booster = start(training, fold)
-        next_look, mark, marked_at = 1, math.inf, 0
-        for n_rounds in range(1, params["n_estimators"] + 1):
+        for n_rounds in itertools.count(1):
             booster.grow()
-            late = time.time() > share_ends
-            if n_rounds < min(next_look, params["n_estimators"]) and not late:
-                continue
-            # Scoring every round would cost as much as growing a small tree.
-            next_look = n_rounds + max(1, min(n_rounds // 8, patience // 5))
-            if not math.isfinite(watch.update(n_rounds, booster.predict_valid(), booster.predict_train)):
-                raise PrunedError(f"diverged: fold {fold}'s loss is not finite at round {n_rounds}")
-            training.shrunk |= late
-            if watch.best_loss < mark * (1 - min_gain):
-                mark, marked_at = watch.best_loss, watch.best_step
-            if late or n_rounds - marked_at >= patience:
+            if should_stop(n_rounds, booster.predict_valid, booster.predict_train):
                 break
-        training.on_stage(fold < n_folds - 1)
+        training.on_stage(fold < len(training.watches) - 1)
         saving = time.time()
-        booster.save(training.folder / f"fold{fold}", watch.best_step)
-        checkpoint.save_fold(training.folder, fold, state)
+        gains = booster.save(training.folder / f"fold{fold}", watch.best_step)
+        owners = [*state["kept"], *target_stats.sources(state)]
+        importance = encoding.by_feature(owners, gains, len(training.problem.features))
+        checkpoint.save_fold(training.folder, fold, state | {checkpoint.IMPORTANCE: importance})
         saving = time.time() - saving
 
 

@@ -1,6 +1,7 @@
 """What a model family is given and what it must provide. `tests/trainers/test_contract.py` enforces it."""
 
 import math
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 from trainers.space import Param, Params, Space
-from trainers.watch import Array, Loss, Watch
+from trainers.watch import Array, Fold, Loss, Watch, take
 
 T = TypeVar("T")
 Objective = Literal["squared", "absolute", "classes"]
@@ -18,6 +19,7 @@ Predict = Callable[[Array], Array]
 SMALL_TABLE = 2500  # rows in a fold; below this, models need far more regularisation
 # Past this many cells over all folds, keeping every fold's encoding would multiply the memory.
 _MAX_CACHED_CELLS = 100_000_000
+_MAX_CACHED_FOLDS = 100
 
 
 class PrunedError(Exception):
@@ -33,11 +35,9 @@ class Feature:
     has_missing: bool = False
     many_codes: bool = False  # many repeated values that may be names rather than amounts
 
-
-@dataclass(frozen=True)
-class Fold:
-    train: Array
-    valid: Array
+    @property
+    def continuous(self) -> bool:
+        return not self.n_levels and not self.binary
 
 
 @dataclass(frozen=True)
@@ -82,18 +82,32 @@ class Problem:
     n_classes: int
     objective: Objective
     loss: Loss  # what early stopping minimises
-    _memory: dict[str, tuple[Hashable, dict[int, Any]]] = field(default_factory=dict)
+    weights: Array | None = None  # by row; they count in training and in every loss
+    class_weights: Literal["balanced"] | Sequence[float] | None = None  # they count in training only
+    units: Array | None = None  # by row: its group, or with `forward` its rank in time
+    forward: bool = False
+    _memory: dict[str, tuple[Hashable, dict[int, Any]]] = field(default_factory=dict, init=False)
+
+    def train_weights(self, fold: int) -> Array | None:
+        """For the fold's training rows. Their mean is 1, so that penalties mean the same as without them."""
+        train = self.folds[fold].train
+        weights = take(self.weights, train)
+        if self.class_weights is not None:
+            totals = np.maximum(np.bincount(self.y[train], weights, self.n_classes), 1e-300)
+            by_class = 1 / totals if self.class_weights == "balanced" else np.asarray(self.class_weights)
+            weights = by_class[self.y[train]] * (1 if weights is None else weights)
+        return None if weights is None else weights / weights.mean()
 
     def remember(self, name: str, settings: Hashable, fold: int, build: Callable[[], T]) -> T:
         """Build something once per fold. Only the latest `settings` of each name are kept."""
-        if name not in self._memory or self._memory[name][0] != settings:
-            self._memory[name] = (settings, {})
-        kept = self._memory[name][1]
-        if fold not in kept:
-            if self.x.size * len(self.folds) > _MAX_CACHED_CELLS:
+        known, kept = self._memory.setdefault(name, (settings, {}))  # trials on a GPU share this between threads
+        if known != settings:
+            _, kept = self._memory[name] = (settings, {})
+        if (found := kept.get(fold)) is None:
+            if self.x.size * len(self.folds) > _MAX_CACHED_CELLS or len(kept) >= _MAX_CACHED_FOLDS:
                 kept.clear()
-            kept[fold] = build()
-        return cast(T, kept[fold])
+            found = kept[fold] = build()
+        return cast(T, found)
 
 
 @dataclass
@@ -110,11 +124,22 @@ class Training:
     # Called after each stage (a fold, or a tenth of the epochs) with whether to allow pruning there.
     on_stage: Callable[[bool], None] = lambda prunable: None
     shrunk: bool = False
-    watches: list[Watch] = field(init=False)
+    peak_bytes: int | None = None  # on the card, from a trainer that can tell
+    watches: list[Watch] = field(default_factory=list)  # one for each fold
 
     def __post_init__(self) -> None:
         problem = self.problem
-        self.watches = [Watch(problem.loss, problem.y, fold.train, fold.valid) for fold in problem.folds]
+        self.watches = self.watches or [Watch(problem.loss, problem.y, fold, problem.weights) for fold in problem.folds]
+
+    def take_report(self, part: "Training") -> None:
+        """From a training that did some or all of this one's work."""
+        self.device, self.shrunk = part.device, self.shrunk or part.shrunk
+        self.peak_bytes = max(self.peak_bytes or 0, part.peak_bytes or 0) or None
+
+    def share_ends(self, fold: int) -> float:
+        """When a fold that starts now should end, to leave the later ones as much time."""
+        now = time.time()
+        return now + (self.deadline - now) / (len(self.watches) - fold)
 
 
 @dataclass(frozen=True)
@@ -126,7 +151,10 @@ class Family:
     thrift: tuple[str, float] | None  # multiplying this parameter by this factor makes a trial cheaper
     fit: Callable[[Training], None]
     load: Callable[[Path], Predict]
-    modules: tuple[str, ...]  # what `fit` and `load` import, so that a worker can do it ahead of time
+    modules: tuple[str, ...]  # what `fit` imports, so that a worker can do it ahead of time
+    loads: tuple[str, ...] = ()  # what `load` imports, which an exported model needs
+    stops_early: bool = True  # it looks at the validation rows to choose a step
     memory: Callable[[Params, Shape], float] = lambda params, shape: 0  # bytes beyond the table itself
-    uses_gpu: bool = False
+    gains_from_gpu: Callable[[Shape], bool] = lambda shape: False
     replaces: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # naming the key drops these
+    widens: Mapping[str, Space] = field(default_factory=dict)  # naming the key changes these in the built-in space

@@ -16,6 +16,7 @@ from trainers.watch import Array
 
 MAX_ONE_HOT = 32  # a column with more levels keeps its commonest ones, or is embedded
 _MIN_EMBEDDED_COUNT = 3  # rarer levels share the slot of unseen ones, which trains that slot
+NUMBER, MISSING, STATISTIC = -1, -2, -3  # in place of a level
 _SAMPLE = 50_000  # rows enough to place a median
 
 
@@ -24,6 +25,14 @@ class Encoded:
     numbers: Array  # (rows, d) float32, scaled; the continuous ones come first
     flags: Array  # (rows, d) bool: one-hot levels and missing marks
     codes: Array  # (rows, d) int32 rows of the embedding table
+
+    def dense(self, rows: Array | slice = slice(None), dtype: type = np.float32) -> Array:
+        return np.hstack([self.numbers[rows], self.flags[rows]], dtype=dtype)
+
+
+def by_feature(owners: Sequence[int], values: Array, n_features: int) -> Array:
+    """Sum a value for each input into one for each feature."""
+    return np.bincount(np.asarray(owners) + 1, values, n_features + 1)[1:]
 
 
 def count_inputs(features: Sequence[Feature]) -> int:
@@ -46,6 +55,27 @@ def fit(problem: Problem, fold: int, *, scaling: str, stats: bool, embed: bool) 
         "marked.seen": np.isnan(x[np.ix_(train, marked)]).any(0),
     }
     return state, transform(state, x, extra)
+
+
+def fit_plain(problem: Problem, fold: int, *, stats: bool = False) -> tuple[State, Array]:
+    """Every row as mean-filled, standardised and one-hot numbers."""
+
+    def build() -> tuple[State, Array]:
+        state, encoded = fit(problem, fold, scaling="standard", stats=stats, embed=False)
+        return state, encoded.dense()
+
+    return problem.remember(f"plain {stats}", None, fold, build)
+
+
+def sources(state: State) -> list[tuple[int, int]]:
+    """For each dense column, its feature and its level. A column that this fold leaves empty has feature -1."""
+    flags = [(-1, MISSING)] * int(state["sizes"][0])
+    for column in state["one_hot"]:
+        slots = state[f"slots.{column}"]
+        for level in np.flatnonzero(slots >= 0):
+            flags[slots[level]] = (column, MISSING if level == len(slots) - 1 else int(level))
+    numbers = [(c, NUMBER) for c in state["numeric"]] + [(c, STATISTIC) for c in target_stats.sources(state)]
+    return numbers + flags + [(c, MISSING) for c in state["marked"]]
 
 
 def _fit_scale(values: Array, scaling: str) -> State:

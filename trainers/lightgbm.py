@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainers import boosting
 from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training
 from trainers.space import Param, Params, Range, Space
@@ -104,9 +106,10 @@ class _Booster:
     def predict_train(self) -> Array:
         return boosting.as_predictions(self._current(self._model.eval_train)[self._train_positions], self._classes)
 
-    def save(self, stem: Path, n_rounds: int) -> None:
+    def save(self, stem: Path, n_rounds: int) -> Array:
         # Python writes the file because it reports a full disk, which LightGBM does not.
         stem.with_suffix(".txt").write_text(self._model.model_to_string(num_iteration=n_rounds))
+        return np.asarray(self._model.feature_importance("gain", n_rounds))
 
 
 def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
@@ -120,7 +123,8 @@ def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     def build_bins() -> tuple[State, Any, Any]:
         inputs, rows = boosting.fold_inputs(problem, fold, params["target_stats"]), problem.folds[fold]
         categorical = [i for i, is_category in enumerate(inputs.categorical) if is_category]
-        train = lgb.Dataset(inputs.train, problem.y[rows.train], categorical_feature=categorical, params=common)
+        y, weights = problem.y[rows.train], problem.train_weights(fold)
+        train = lgb.Dataset(inputs.train, y, weight=weights, categorical_feature=categorical, params=common)
         valid = train.create_valid(inputs.valid, problem.y[rows.valid], params=common)
         return inputs.state, train.construct(), valid.construct()
 
@@ -154,4 +158,5 @@ FAMILY = Family(
     fit=partial(boosting.fit, start=_start),
     load=partial(boosting.load, load_fold=_load_fold),
     modules=("lightgbm",),
+    loads=("lightgbm",),
 )

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-Value = bool | int | float | str
+import numpy as np
+
+Value = bool | int | float | str | None
 Params = dict[str, Any]
 
 
@@ -34,9 +36,18 @@ def nearest(domain: Domain, value: Any) -> Value:
         return round(inside) if domain.whole else float(inside)
     if not isinstance(domain, tuple):
         return domain
-    if isinstance(value, str):
-        return value if value in domain else domain[0]
-    return min(domain, key=lambda choice: abs(choice - value))
+    numbers = [choice for choice in domain if isinstance(choice, int | float) and isinstance(value, int | float)]
+    if numbers:
+        return min(numbers, key=lambda choice: abs(choice - value))
+    return value if value in domain else domain[0]
+
+
+def steps(domain: Domain, n_steps: int = 5) -> list[Value]:
+    """Every choice, or evenly spaced values of a range."""
+    if not isinstance(domain, Range):
+        return list(domain) if isinstance(domain, tuple) else [domain]
+    values = (np.geomspace if domain.log else np.linspace)(domain.low, domain.high, n_steps)
+    return list(dict.fromkeys(nearest(domain, float(f"{value:.6g}")) for value in values))
 
 
 @dataclass(frozen=True)
@@ -74,3 +85,12 @@ class Param:
             expected = f"a {'whole ' if whole else ''}number {'above' if self.exclude_low else 'from'} {self.low:g}"
             expected += f" up to {self.high:g}" if self.high < math.inf else ""
         raise ValueError(f"expected {expected}, found {value!r}")
+
+
+class AnyParam(Param):
+    """A parameter of a user's own model, which only that model can judge."""
+
+    def check(self, value: object) -> Value:
+        if not isinstance(value, Value) or (isinstance(value, float) and not math.isfinite(value)):
+            raise ValueError(f"expected a number, a word, true, false or null, found {value!r}")
+        return value

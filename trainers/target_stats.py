@@ -16,13 +16,19 @@ def fit(problem: Problem, fold: int) -> tuple[State, Array]:
     """Return the fitted statistics, and their columns for every row of the table.
 
     A training row's means come from other parts of the training rows, so it never sees its own target.
+    A group lies in one part, and in time only earlier parts count.
     """
     return problem.remember("target_stats", None, fold, lambda: _fit(problem, problem.folds[fold].train))
 
 
 def _fit(problem: Problem, train: Array) -> tuple[State, Array]:
     targets = _targets(problem.y[train], problem.n_classes)
-    part = np.random.default_rng(0).integers(_N_PARTS, size=len(train))
+    part = _parts(problem, train)
+
+    def elsewhere(by_part: Array) -> Array:
+        """(levels, parts) totals -> for each, the total of the parts that it may use."""
+        return np.asarray((by_part.cumsum(1) if problem.forward else by_part.sum(1, keepdims=True)) - by_part)
+
     columns = [i for i, feature in enumerate(problem.features) if feature.many_codes]
     state: State = {"stats.columns": np.array(columns, np.int64)}
     own: list[Array] = []
@@ -30,20 +36,34 @@ def _fit(problem: Problem, train: Array) -> tuple[State, Array]:
         keys, level = np.unique(_keys(problem.x[train, column]), return_inverse=True)
         cell, n_cells = level * _N_PARTS + part, len(keys) * _N_PARTS
         counts = np.bincount(cell, minlength=n_cells).reshape(-1, _N_PARTS)
-        count = counts.sum(1)
+        count, usable = counts.sum(1), elsewhere(counts)[level, part]
         table = [np.log1p(count)]
-        own.append(np.log1p(count[level] - 1))
+        own.append(np.log1p(count[level] - 1 if problem.units is None else usable))
         for target in targets:
             sums = np.bincount(cell, target, n_cells).reshape(-1, _N_PARTS)
-            total = sums.sum(1)
-            table.append(total / (count + _SMOOTHING))
-            own.append((total[level] - sums[level, part]) / (count[level] - counts[level, part] + _SMOOTHING))
+            table.append(sums.sum(1) / (count + _SMOOTHING))
+            own.append(elsewhere(sums)[level, part] / (usable + _SMOOTHING))
         state[f"stats.keys.{column}"] = keys
         state[f"stats.table.{column}"] = np.column_stack(table).astype(np.float32)
     values = transform(state, problem.x)
     for i, column_values in enumerate(own):
         values[train, i] = column_values
     return state, values
+
+
+def _parts(problem: Problem, train: Array) -> Array:
+    rng = np.random.default_rng(0)
+    if problem.units is None:
+        return rng.integers(_N_PARTS, size=len(train))
+    units = problem.units[train]
+    if problem.forward:
+        return np.asarray(np.searchsorted(np.sort(units), units) * _N_PARTS // len(train))
+    return np.asarray(rng.permutation(units.max() + 1)[units] % _N_PARTS)
+
+
+def sources(state: State) -> list[int]:
+    """The feature behind each column of `transform`."""
+    return [c for c in state.get("stats.columns", ()) for _ in range(state[f"stats.table.{c}"].shape[1])]
 
 
 def transform(state: State, x: Array) -> Array:

@@ -2,55 +2,87 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Loss = Callable[[Array, Array], float]  # (targets, predictions) -> lower is better
+Loss = Callable[[Array, Array, Array | None], float]  # (targets, predictions, weights) -> lower is better
 
 _TRAIN_SAMPLE = 1000  # rows behind the training curve
 _CURVE_GROWTH = 1.2  # the training loss is taken at steps this far apart, so long runs stay cheap
 
 
-class Watch:
-    """Choosing the best step on the validation rows flatters their score. So the rows are also cut in
-    two halves, and `crossfit` holds each half's predictions at the step that the other half chose.
+@dataclass(frozen=True)
+class Fold:
+    """Choosing the best step on the validation rows flatters their score, so those rows have two sides.
+
+    crossed: each side is also predicted at the step that the other side chose.
+    forward: both are also predicted at the step that the first, earlier side chose.
+    inner:   the first side is borrowed from the training rows. It alone chooses, and is not scored.
     """
 
-    def __init__(self, loss: Loss, y: Array, train: Array, valid: Array) -> None:
-        self._loss = loss
+    train: Array
+    valid: Array
+    second: Array | None = None  # marks the second side among `valid`; by default, every other row
+    stopping: Literal["crossed", "forward", "inner"] = "crossed"
+
+
+def take(values: Array | None, rows: Array | slice) -> Array | None:
+    return None if values is None else values[rows]
+
+
+class Watch:
+    def __init__(self, loss: Loss, y: Array, fold: Fold, weights: Array | None = None) -> None:
+        train, self._loss, self._stopping = fold.train, loss, fold.stopping
         self.train_positions = np.linspace(0, len(train) - 1, min(len(train), _TRAIN_SAMPLE)).astype(np.int64)
-        self._y_train, self._y = y[train[self.train_positions]], y[valid]
-        self._half_losses = [math.inf, math.inf]
+        self.train_rows = train[self.train_positions]
+        self._y_train, self._w_train = y[self.train_rows], take(weights, self.train_rows)
+        self._y, self._w = y[fold.valid], take(weights, fold.valid)
+        self._sides: list[Array | slice] = [slice(0, None, 2), slice(1, None, 2)]
+        if fold.second is not None:
+            self._sides = [np.flatnonzero(~fold.second), np.flatnonzero(fold.second)]
+        self._side_losses = [math.inf, math.inf]
         self._next_train_step = 0.0
+        self._latest_train: Array = np.empty(0)
+        self.decode: Callable[[Array], Array] = lambda predictions: predictions  # into the units of `y`
         self.best_loss = math.inf
         self.best_step = 0
         self.predictions: Array = np.empty(0)
         self.crossfit: Array = np.empty(0)
+        self.train_predictions: Array = np.empty(0)  # of `train_rows`, at the best step or shortly before
         self.train_curve: dict[int, float] = {}
         self.valid_curve: dict[int, float] = {}
 
     def update(self, step: int, predictions: Array, predict_train: Callable[[], Array]) -> float:
         """Record the validation rows' predictions at `step`, and return their loss.
 
-        `predict_train` predicts the training rows at `train_positions`.
+        `predict_train` predicts `train_rows`.
         """
-        loss = self._loss(self._y, predictions) if np.isfinite(predictions).all() else math.nan
+        predictions, everything = self.decode(predictions), slice(None)
+        choosing, scored = self._sides if self._stopping == "inner" else (everything, everything)
+        loss = self._loss_of(choosing, predictions) if np.isfinite(predictions).all() else math.nan
         if not math.isfinite(loss):
             return loss
         self.valid_curve[step] = loss
         if step >= self._next_train_step:
-            self.train_curve[step] = self._loss(self._y_train, predict_train())
+            self._latest_train = self.decode(predict_train())
+            self.train_curve[step] = self._loss(self._y_train, self._latest_train, self._w_train)
             self._next_train_step = step * _CURVE_GROWTH
-        if not self.crossfit.size:
-            self.crossfit = predictions.copy()
         if loss < self.best_loss:
-            self.best_loss, self.best_step, self.predictions = loss, step, predictions.copy()
-        for half in range(2 if len(predictions) > 1 else 0):
-            half_loss = self._loss(self._y[half::2], predictions[half::2])
-            if half_loss < self._half_losses[half]:
-                self._half_losses[half] = half_loss
-                self.crossfit[1 - half :: 2] = predictions[1 - half :: 2]
+            self.best_loss, self.best_step, self.predictions = loss, step, predictions[scored].copy()
+            self.train_predictions = self._latest_train
+        if self._stopping == "inner" or not self.crossfit.size:
+            self.crossfit = self.predictions.copy()
+        if self._stopping != "inner" and len(predictions) > 1:
+            served = [everything] if self._stopping == "forward" else self._sides[::-1]
+            for side, rows in enumerate(served):
+                if (side_loss := self._loss_of(self._sides[side], predictions)) < self._side_losses[side]:
+                    self._side_losses[side] = side_loss
+                    self.crossfit[rows] = predictions[rows]
         return loss
+
+    def _loss_of(self, rows: Array | slice, predictions: Array) -> float:
+        return self._loss(self._y[rows], predictions[rows], take(self._w, rows))

@@ -1,8 +1,11 @@
 """XGBoost, under its own parameter names."""
 
+import threading
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainers import boosting
 from trainers.contract import Family, Predict, Shape, Training
@@ -31,6 +34,11 @@ PARAMS = {
     "max_cat_to_onehot": Param(4, 1),
     "scale_pos_weight": Param(1.0, exclude_low=True),
 }
+
+
+def _gains_from_gpu(n_rows: int, n_features: int) -> bool:
+    """A round takes hundreds of launches whatever the table's size. The limit is reasoned, not measured."""
+    return n_rows * n_features >= 3_000_000
 
 
 def _space(shape: Shape) -> Space:
@@ -84,31 +92,39 @@ class _Booster:
         output = self._model.predict(self._train, validate_features=False)
         return boosting.as_predictions(output[self._train_positions], self._classes)
 
-    def save(self, stem: Path, n_rounds: int) -> None:
+    def save(self, stem: Path, n_rounds: int) -> Array:
         best = self._model[:n_rounds]
+        best.set_param("device", "cpu")
         best.set_attr(classes=str(self._classes))
         stem.with_suffix(".ubj").write_bytes(best.save_raw("ubj"))
+        gains = best.get_score(importance_type="total_gain")
+        return np.array([gains.get(f"f{i}", 0.0) for i in range(best.num_features())])
 
 
 def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     import xgboost as xgb
 
     problem, params = training.problem, training.params
-    training.device = "cpu"
+    if not (xgb.build_info()["USE_CUDA"] and _gains_from_gpu(len(problem.y), len(problem.features))):
+        training.device = "cpu"  # a build without CUDA would train there without saying so
 
     def build_bins() -> tuple[State, Any, Any]:
         inputs, rows = boosting.fold_inputs(problem, fold, params["target_stats"]), problem.folds[fold]
         kinds = ["c" if is_category else "q" for is_category in inputs.categorical]
         common: Params = {"feature_types": kinds, "enable_categorical": True, "nthread": training.n_threads}
-        train = xgb.QuantileDMatrix(inputs.train, problem.y[rows.train], max_bin=params["max_bin"], **common)
+        y, weights = problem.y[rows.train], problem.train_weights(fold)
+        train = xgb.QuantileDMatrix(inputs.train, y, weight=weights, max_bin=params["max_bin"], **common)
         return inputs.state, train, xgb.DMatrix(inputs.valid, **common)
 
-    state, train, valid = problem.remember(f"xgboost {params['target_stats']}", params["max_bin"], fold, build_bins)
+    # A matrix moves to the card as it is first used, so trials that run at once cannot share one.
+    name = f"xgboost {params['target_stats']} {training.device} {threading.get_ident()}"
+    state, train, valid = problem.remember(name, params["max_bin"], fold, build_bins)
     if problem.n_classes > 2:
         task = {"objective": "multi:softprob", "num_class": problem.n_classes}
     else:
         task = {"objective": _OBJECTIVES.get(problem.objective, "binary:logistic")}
     fixed = {"seed": training.seed + fold, "nthread": training.n_threads, "verbosity": 0, "tree_method": "hist"}
+    fixed["device"] = training.device
     model = xgb.Booster({**boosting.library_params(params), **task, **fixed}, [train, valid])
     return state, _Booster(model, train, valid, problem.n_classes > 0, training.watches[fold].train_positions)
 
@@ -130,4 +146,6 @@ FAMILY = Family(
     fit=partial(boosting.fit, start=_start),
     load=partial(boosting.load, load_fold=_load_fold),
     modules=("xgboost",),
+    loads=("xgboost",),
+    gains_from_gpu=lambda shape: _gains_from_gpu(shape.n_rows, len(shape.features)),
 )

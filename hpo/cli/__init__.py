@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from hpo import __version__
-from hpo.cli import reading, sweeping
+from hpo.cli import keeping, reading, sweeping
 from hpo.errors import HpoError
 from hpo.settings import redact
 
@@ -23,6 +23,8 @@ for command in (sweeping.run, sweeping.init, sweeping.check, sweeping.submit, sw
     app.command()(command)
 app.command("list")(reading.list_sweeps)
 for command in (reading.status, reading.trials, reading.best, reading.compare, reading.predict, reading.ui):
+    app.command()(command)
+for command in (keeping.report, keeping.export, keeping.gc, keeping.delete, keeping.schema):
     app.command()(command)
 
 

@@ -28,12 +28,6 @@ def show(document: Any, draw: Callable[[Any], str], as_json: bool) -> None:
     print(plain(text, keep_lines=True), flush=True)
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else f"{value:.5g}"
-
-
 def duration(seconds: float) -> str:
     whole = math.ceil(seconds)
     if whole < 100:

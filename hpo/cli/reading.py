@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpo.cli.options import Flags, Json, Name, file_format, stores, with_options
+from hpo.cli.options import Choice, Flags, Json, Name, complete_sweep, file_format, stores, with_options
 from hpo.errors import InputError, hint
 from hpo.settings import DASHBOARD_PORT, MLFLOW_PORT, Settings
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 ModelFilter = Annotated[str | None, typer.Option(help="Only this model's trials.")]
 
 
-def _open(settings: Settings, name: str, model: str | None = None) -> "Ledger":
+def open_sweep(settings: Settings, name: str, model: str | None = None) -> "Ledger":
     from hpo.stores.database import Database
     from hpo.stores.ledger import Ledger
 
@@ -52,7 +52,7 @@ def status(
     from hpo.cli import display, views
     from hpo.results.summary import summarise
 
-    ledger = _open(settings, sweep)
+    ledger = open_sweep(settings, sweep)
     with views.Progress() as progress:
         while watch and not (ledger.clock.concluded and not ledger.unpublished()):
             progress.update(ledger)
@@ -72,11 +72,10 @@ def trials(
 ) -> None:
     """List a sweep's trials, best first."""
     from hpo.cli import display, views
-    from hpo.results.summary import describe
+    from hpo.results.summary import describe, list_trials
 
-    ledger = _open(settings, sweep, model)
-    listed = [t for t in (*ledger.ranked(), *ledger.having("running", "pruned", "failed")) if model in (None, t.model)]
-    display.show([describe(trial) for trial in listed[:top]], views.trials, as_json)
+    ledger = open_sweep(settings, sweep, model)
+    display.show(describe(ledger, list_trials(ledger, model)[:top]), views.trials, as_json)
 
 
 @with_options(settings=stores)
@@ -85,20 +84,27 @@ def best(sweep: Name, *, model: ModelFilter = None, as_json: Json = False, setti
     from hpo.cli import display, views
     from hpo.results.summary import describe, find_trial
 
-    ledger = _open(settings, sweep, model)
-    document = {"sweep": sweep, "metric": ledger.sweep.metric, **describe(find_trial(ledger, model or "best"))}
+    ledger = open_sweep(settings, sweep, model)
+    document = {
+        "sweep": sweep,
+        "metric": ledger.sweep.metric,
+        **describe(ledger, [find_trial(ledger, model or "best")])[0],
+    }
     display.show(document, views.trial, as_json)
 
 
 @with_options(settings=stores)
 def compare(
-    sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP...")], *, as_json: Json = False, settings: Settings
+    sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP...", autocompletion=complete_sweep)],
+    *,
+    as_json: Json = False,
+    settings: Settings,
 ) -> None:
     """Set the models of one or more sweeps side by side."""
     from hpo.cli import display, views
     from hpo.results.summary import summarise
 
-    summaries = [summarise(_open(settings, name)) for name in sweeps]
+    summaries = [summarise(open_sweep(settings, name)) for name in sweeps]
     if len({(summary["metric"], summary["data_hash"]) for summary in summaries}) > 1:
         display.say("These sweeps differ in metric, data or folds, so their scores are not strictly comparable.")
     display.show(summaries, views.comparison, as_json)
@@ -111,7 +117,7 @@ def predict(
     *,
     out: Annotated[Path, typer.Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
     proba: Annotated[bool, typer.Option("--proba", help="Write each class's probability.")] = False,
-    model: Annotated[str, typer.Option(help="ensemble, best, MODEL or MODEL/NUMBER.")] = "ensemble",
+    model: Choice = "ensemble",
     as_json: Json = False,
     form: Flags,
     settings: Settings,
@@ -125,7 +131,7 @@ def predict(
     from hpo.results.predict import predict_file
     from hpo.spec.load import load_format
 
-    ledger = _open(settings, sweep)
+    ledger = open_sweep(settings, sweep)
     progress = display.counter("rows predicted")
     n_rows = predict_file(ledger, table, out, load_format(form), choice=model, proba=proba, progress=progress)
     document = {"sweep": sweep, "model": model, "rows": n_rows, "path": str(out)}
@@ -155,5 +161,5 @@ def ui(
         display.show(addresses, lambda a: f"MLflow            {a['mlflow']}\nOptuna dashboard  {a['optuna']}", as_json)
         display.say("Ctrl-C stops both.")
 
-    runs = _open(settings, names[-1]).runs
+    runs = open_sweep(settings, names[-1]).runs
     serve(settings, runs.experiment if runs else None, mlflow_port, dashboard_port, announce)

@@ -1,7 +1,6 @@
 """The commands that prepare, start and stop sweeps."""
 
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,53 +21,30 @@ from hpo.cli.options import (
     sweep_flags,
     with_options,
 )
-from hpo.errors import HpoError, InputError, hint
+from hpo.errors import InputError, hint
 from hpo.settings import Settings
+from hpo.trust import Trust
 
 if TYPE_CHECKING:
     from hpo.data.prepare import Prepared
     from hpo.spec.types import Spec
-    from hpo.stores.ledger import Ledger
-    from hpo.work.crew import Crew
-    from hpo.work.worker import Worker
 
 
-def _load(source: Path, flags: Flags, form: Flags) -> "Spec":
+def _load(source: Path, flags: Flags, form: Flags) -> tuple["Spec", Trust]:
+    from hpo.spec.code import trust_of
     from hpo.spec.load import load_spec
 
-    return load_spec(source, flags | {f"data.{key}": value for key, value in form.items()})
+    spec = load_spec(source, flags | {f"data.{key}": value for key, value in form.items()})
+    return spec, trust_of(spec, source)
 
 
-def _prepare(spec: "Spec", crew: "Crew | None" = None) -> "Prepared":
-    """`crew` is cut down to the trials that fit in memory at once."""
+def _prepare(source: Path, flags: Flags, form: Flags) -> tuple["Prepared", Trust]:
     from hpo.data.prepare import prepare
     from hpo.memory import available_bytes, trials_that_fit
 
-    prepared = prepare(spec)
-    n_trials = trials_that_fit(prepared, available_bytes())
-    if crew:
-        crew.shrink(n_trials)
-    return prepared
-
-
-def _leave_on_signals(worker: "Worker") -> list[int]:
-    """Returns a list that gains the signal, if one comes."""
-    received: list[int] = []
-
-    def leave(number: int, _: object) -> None:
-        received.append(number)
-        worker.leaving = True
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, leave)
-    return received
-
-
-def _require_model(ledger: "Ledger") -> None:
-    if not ledger.count("complete"):
-        ended = ledger.having("failed") or ledger.having("pruned")
-        why = f" The last, {ended[-1].name}, {ended[-1].state}: {ended[-1].why}" if ended else ""
-        raise HpoError(f"No trial of {ledger.name!r} completed.{why}")
+    spec, trust = _load(source, flags, form)
+    trials_that_fit(prepared := prepare(spec, trust), available_bytes())
+    return prepared, trust
 
 
 @with_options(flags=sweep_flags, form=file_format, settings=stores)
@@ -78,43 +54,24 @@ def run(
 ) -> None:  # fmt: skip
     """Start or resume a sweep on this machine, or on a Ray cluster."""
     from hpo.work.crew import Crew
-    from trainers import FAMILIES
 
-    spec = _load(source, flags, form)
-    models = [model for model in FAMILIES if model in spec.models]
-    with Crew(0 if ray else workers, device, models, all_cores=True) as crew, ExitStack() as stack:
+    spec, trust = _load(source, flags, form)
+    settings = settings.trusting(trust)
+    with Crew(0 if ray else workers, device, list(spec.models), settings.trust, all_cores=True) as crew:
         from hpo.cli import display, views
         from hpo.results.summary import summarise
-        from hpo.work.on_ray import cluster
-        from hpo.work.submit import connect, submit
-        from hpo.work.worker import Worker, stop_sweep
+        from hpo.work.local import run_sweep
 
-        prepared = _prepare(spec, None if workers else crew)
-        views.introduce(prepared)
-        crew.check_device()
-        launch = stack.enter_context(cluster(ray, workers, device)) if ray else None
-        ledger = submit(database := connect(settings), prepared, STARTED)
-        del prepared
-        check_cluster = launch(settings, spec.name) if launch else lambda: None
-        worker = Worker(database, crew, spec.name, display.say)
-        received, progress = _leave_on_signals(worker), stack.enter_context(views.Progress())
-
-        def on_tick() -> None:
-            check_cluster()
-            progress.update(worker.ledger)
-
-        worker.run(on_tick, keeps_time=True)
-        if ray and received:  # so that the workers hand back their trials before Ray ends them
-            stop_sweep(database, spec.name, display.say)
-    ledger.refresh()
-    views.warn_of_leftovers(ledger)
-    if not received:
-        _require_model(ledger)
+        with views.Progress() as progress:
+            cluster = (ray, device) if ray else None
+            ledger, received = run_sweep(spec, settings, crew, progress, STARTED, workers=workers, ray=cluster)
     display.show(summarise(ledger), views.summary, as_json)
     if received:
         display.say("Stopped. Run the same command to resume.")
-        raise typer.Exit(128 + received[0])
-    display.say(f"Next: hpo predict {spec.name} FILE -o predictions.csv    or    hpo ui")
+        raise typer.Exit(128 + received)
+    display.say(
+        f"Next: hpo predict {spec.name} FILE -o predictions.csv    or    hpo report {spec.name}    or    hpo ui"
+    )
 
 
 @with_options(flags=sweep_flags, form=file_format, settings=stores)
@@ -124,7 +81,8 @@ def submit(source: Source, *, flags: Flags, as_json: Json = False, form: Flags, 
     from hpo.results.summary import summarise
     from hpo.work import submit as submitting
 
-    prepared = _prepare(_load(source, flags, form))
+    prepared, trust = _prepare(source, flags, form)
+    settings = settings.trusting(trust)
     views.introduce(prepared)
     ledger = submitting.submit(submitting.connect(settings), prepared, None)
 
@@ -148,23 +106,28 @@ def worker(
     from hpo.work.crew import Crew
     from trainers import FAMILIES
 
-    taken = split(models) or list(FAMILIES)
-    if unknown := [model for model in taken if model not in FAMILIES]:
+    taken, settings = split(models) or None, settings.trusting(Trust(closed=True))
+    # With code allowed, any other name may be that of a user's own model.
+    if not settings.trust.modules and (unknown := [model for model in taken or () if model not in FAMILIES]):
         raise InputError(f"--models: unknown model {unknown[0]!r}. {hint(unknown[0], FAMILIES)}")
-    with Crew(workers, device, taken) as crew:
+    with Crew(workers, device, taken, settings.trust) as crew:
         from hpo.cli import display, views
+        from hpo.work.local import leaving_on_signals, require_model
         from hpo.work.submit import connect
         from hpo.work.worker import Worker
 
-        crew.check_device()
+        crew.find_gpus()
         serving = Worker(connect(settings), crew, sweep, display.say)
-        received, log = _leave_on_signals(serving), views.TrialLog(serving.name)
-        display.say(f"Worker {serving.name}: {len(crew.slots)} trials at once, of {', '.join(taken)}.")
-        serving.run(lambda: log.update(duty.ledger for duty in serving.duties.values()))
+        with leaving_on_signals(serving) as received:
+            log = views.TrialLog(serving.name)
+            display.say(
+                f"Worker {serving.name}: {len(crew.slots)} trials at once, of {', '.join(taken or ['any model'])}."
+            )
+            serving.run(lambda: log.update(duty.ledger for duty in serving.duties.values()))
     if received:
         raise typer.Exit(130 if received[0] == signal.SIGINT else 0)
     if not serving.ledger.clock.stopped:
-        _require_model(serving.ledger)
+        require_model(serving.ledger)
 
 
 @with_options(settings=stores)
@@ -184,7 +147,7 @@ def check(source: Source, *, flags: Flags, as_json: Json = False, form: Flags) -
     from hpo.cli import display, views
     from hpo.data.report import describe_table
 
-    display.show(describe_table(_prepare(_load(source, flags, form))), views.columns, as_json)
+    display.show(describe_table(_prepare(source, flags, form)[0]), views.columns, as_json)
 
 
 @with_options(flags=sweep_flags, form=file_format)
@@ -200,7 +163,7 @@ def init(
     from hpo.cli import display
     from hpo.spec.template import sweep_file
 
-    prepared = _prepare(_load(table, flags, form))
+    prepared, _ = _prepare(table, flags, form)
     out = out or Path(f"{prepared.spec.name}.yaml")
     if out.exists():
         raise InputError(f"{out} exists. Remove it, or choose another name with -o.")

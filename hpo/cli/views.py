@@ -1,23 +1,22 @@
 """Draw the documents that `--json` prints as text for people."""
 
 import time
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
 
 from rich.live import Live
 from rich.text import Text
 
-from hpo.cli.display import duration, errors, number, plain, say, table
+from hpo.cli.display import duration, errors, plain, say, table
+from hpo.results.summary import Document, answer, number, spell_interval, summarise
 
 if TYPE_CHECKING:
     from hpo.data.prepare import Prepared
     from hpo.stores.ledger import Ledger
 
-Document = Mapping[str, Any]
-
 
 def _headline(found: Document) -> list[str]:
-    folds = f"{found['folds']} folds" if found["folds"] > 1 else "one validation split"
+    folds = found["validation"]
     lines = [f"{found['rows']:,} rows; target {found['target']!r}; {found['task']}; {found['metric']} on {folds}."]
     if classes := found["classes"]:
         listed = ", ".join(f"{label!r} ({count:,})" for label, count in list(classes.items())[:12])
@@ -70,10 +69,6 @@ def columns(found: Document) -> str:
     return "\n".join([table(["column", "kind", ">missing", ">correlation", ""], rows), "", *_headline(found)])
 
 
-def _interval(found: Document | None) -> str:
-    return f"{number(found['score'])} ({number(found['low'])} to {number(found['high'])})" if found else "-"
-
-
 def _model_row(model: Document) -> list[object]:
     best, weight = model["best"], model["weight"]
     leader = [number(best["score"]), best["number"]] if best else ["-", "-"]
@@ -97,14 +92,7 @@ def summary(found: Document) -> str:
     if found["workers"]:
         rows = ([w["worker"], w["slots"], w["device"], " ".join(w["trials"])] for w in found["workers"])
         lines += ["", table(["worker", ">slots", "device", "running"], rows)]
-    if found["estimate"]:
-        model = (
-            f"the ensemble of {size} trials" if (size := len(found["ensemble"])) > 1 else found["ensemble"][0]["trial"]
-        )
-        lines += ["", f"Expected {metric} of {model} (95% interval): {_interval(found['estimate'])}"]
-    if found["test"]:
-        lines.append(f"On the test rows: {_interval(found['test'])}")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", answer(found)]).rstrip()
 
 
 def sweeps(found: list[Document]) -> str:
@@ -117,7 +105,7 @@ def sweeps(found: list[Document]) -> str:
             sum(sweep["trials"].values()),
             sweep["metric"],
             *leader,
-            _interval(sweep["estimate"]),
+            spell_interval(sweep["estimate"]),
         ]
 
     header = ["sweep", "task", ">trials", "metric", ">best", "trial", "estimate"]
@@ -148,48 +136,41 @@ def trials(found: list[Document]) -> str:
             each["state"],
             number(each["score"]),
             duration(each["seconds"]),
+            each["fit"] or "",
             note + params,
         ]
 
-    return table(["trial", "state", ">score", ">time", "parameters"], map(row, found))
+    return table(["trial", "state", ">score", ">time", "fit", "parameters"], map(row, found))
 
 
 def trial(found: Document) -> str:
-    folds = ", ".join(map(number, found["fold_scores"]))
-    lines = [f"{found['model']}/{found['number']}: {found['metric']} {number(found['score'])} (folds: {folds})", ""]
+    folds = f" (folds: {', '.join(map(number, found['fold_scores']))})" * bool(found["fold_scores"])
+    lines = [f"{found['model']}/{found['number']}: {found['metric']} {number(found['score'])}{folds}"]
+    lines += [f"On its training rows: {number(found['train_score'])} ({found['fit']})", ""]
     return "\n".join([*lines, table(["parameter", "value"], ((k, v) for k, v in found["params"].items() if v != ""))])
-
-
-def warn_of_leftovers(ledger: "Ledger") -> None:
-    if failed := [trial for trial in ledger.having("failed") if trial.id > ledger.clock.after_trial]:
-        say(f"{len(failed)} trials failed. The last, {failed[-1].name}: {failed[-1].why}")
-    if n_left := len(ledger.unpublished()):
-        say(f"{n_left} trials are not in MLflow yet. `hpo stop {ledger.name}` or the next run here sends them.")
 
 
 class Progress:
     """A live table in a terminal, and a plain line every few seconds in a pipe."""
+
+    say, introduce = staticmethod(say), staticmethod(introduce)
 
     def __init__(self) -> None:
         self._live = Live(console=errors, auto_refresh=False, transient=True, redirect_stdout=False)
         self._due = 0.0
 
     def __enter__(self) -> Self:
-        if errors.is_terminal:
-            self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if errors.is_terminal:
-            self._live.stop()
+        self._live.stop()
 
     def update(self, ledger: "Ledger") -> None:
-        from hpo.results.summary import summarise
-
         if time.time() < self._due:
             return
         found, self._due = summarise(ledger), time.time() + (0.5 if errors.is_terminal else 5)
         if errors.is_terminal:
+            self._live.start()
             self._live.update(Text(plain(summary(found), keep_lines=True)), refresh=True)
         else:
             leaders = [f"{m['model']} {number(m['best']['score'])}" for m in found["models"] if m["best"]]

@@ -36,6 +36,16 @@ def matches(text: pa.Array, pattern: str) -> Array:
     return np.asarray(pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False))
 
 
+def numbers_or_text(column: pa.Array) -> pa.Array:
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        return column
+    if pa.types.is_duration(column.type):
+        return pc.divide(column, pa.scalar(1, pa.duration("s")))
+    if pa.types.is_nested(column.type):
+        return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
+    return column.cast(pa.string())
+
+
 @dataclass(frozen=True)
 class Parsed:
     values: Array  # per row, NaN where missing or unreadable

@@ -10,20 +10,23 @@ import numpy as np
 from hpo.data.folds import assign_folds
 from hpo.data.infer import describe_feature, infer_column, is_named_like_id
 from hpo.data.read import Reader
-from hpo.data.schema import Column, Schema, match_name, stack
+from hpo.data.roles import find_column, read_class_weights, read_ids, read_units, read_weights
+from hpo.data.schema import Column, Schema, stack
 from hpo.data.sheet import Sheet
 from hpo.data.table import TEST, Table
 from hpo.data.target import Target, choose_transform, read_target
-from hpo.errors import InputError, hint
-from hpo.metrics import METRICS, Scorer
+from hpo.errors import InputError
+from hpo.metrics import METRICS, Scorer, find_metric
+from hpo.spec.code import check_code
 from hpo.spec.types import Data, Spec
+from hpo.trust import Trust
 from trainers.contract import Feature, Shape
 from trainers.watch import Array
 
 
 @dataclass(frozen=True)
 class Prepared:
-    spec: Spec  # with the task, the metric and the target's exact name filled in
+    spec: Spec  # with the task, the metric and the target's exact name filled in, and absolute paths
     schema: Schema
     table: Table
     n_unlabelled: int
@@ -33,29 +36,21 @@ class Prepared:
         return self.table.shape(self.schema.features, len(self.schema.labels))
 
 
-def _find(name: str, sheet: Sheet, role: str) -> str:
-    names = sheet.batch.column_names
-    if (match := match_name(name, names)) is None:
-        advice = hint(name, names)
-        if role == "target" and not advice.startswith("Did"):
-            advice += " If the file has no header, give --no-header and the column's number."
-        raise InputError(f"{sheet.where} has no column {name!r} ({role}). {advice}")
-    return match
-
-
-def prepare(spec: Spec) -> Prepared:
+def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
+    """With `trust`, the code that the sweep names is checked too."""
     data = spec.data
     sheet = Sheet.whole(Reader(Path(data.path), data, [data.target]))
-    name = _find(data.target, sheet, "target")
+    name = find_column(data.target, sheet, "target")
     sheet.refuse_totals_label()
     target = read_target(sheet, name, spec)
     metric = spec.metric or ("rmse" if target.task == "regression" else "log_loss")
-    if METRICS[metric].classes != bool(target.labels):
+    if find_metric(metric).classes not in (None, bool(target.labels)):
         fitting = [key for key, known in METRICS.items() if known.classes == bool(target.labels)]
         raise InputError(f"The metric {metric} does not fit a {target.task} task. Choose from {', '.join(fitting)}.")
     scorer = Scorer(metric, choose_transform(spec, metric, name, target))
-    y, n_unlabelled = _labelled(sheet, target.values, target, scorer), int(np.isnan(target.values).sum())
-    columns, parts, features, id_name = _features(sheet, data, name)
+    (y, weights), n_unlabelled = _labelled(sheet, target.values, data, target, scorer), np.isnan(target.values).sum()
+    units, row_numbers = read_units(sheet, spec.validation), sheet.row_numbers.astype(np.int32)
+    columns, parts, features, id_name = _features(sheet, spec, name)
     schema = Schema(
         header=tuple(sheet.batch.column_names),
         columns=tuple(columns),
@@ -63,40 +58,68 @@ def prepare(spec: Spec) -> Prepared:
         target=name,
         task=target.task,
         labels=target.labels,
+        numeric_labels=target.numeric_labels,
         transform=scorer.transform,
         decimal=sheet.habits.decimal,
         id=id_name,
         id_named=data.id is not None,
     )
+    schema.candidates(spec.selection)  # which checks its names
+    by_row = {"y": y, "weights": weights, "units": units, "row_numbers": row_numbers, "ids": read_ids(sheet, id_name)}
     del sheet
-    x, fold = stack(parts), assign_folds(y, bool(target.labels), spec.validation, spec.seed)
-    test = fold == TEST
-    test_x, test_y = _test_rows(data, schema, target, scorer) if data.test else (x[test], y[test])
-    table = Table(x[~test] if test.any() else x, y[~test], fold[~test], test_x, test_y)
-    update = {"task": target.task, "metric": metric, "data": data.model_copy(update={"target": name})}
-    return Prepared(spec.model_copy(update=update), schema, table, n_unlabelled)
+    by_row["x"] = stack(parts)
+    fold = assign_folds(y, bool(target.labels), spec.validation, spec.seed, units if len(units) else None)
+    test = fold[0] == TEST
+    test_rows = {f"test_{key}": by_row[key][test] for key in ("x", "y", "weights", "units") if len(by_row[key])}
+    table = Table(
+        **{key: values[~test] if test.any() else values for key, values in by_row.items() if len(values)},
+        **_test_rows(spec, schema, target, scorer) if data.test else test_rows,
+        fold=fold[:, ~test],
+        forward=np.array(spec.validation.method == "time"),
+        class_weights=read_class_weights(data, target),
+    )
+    paths = {key: str(Path(path).absolute()) for key, path in (("path", data.path), ("test", data.test)) if path}
+    update = {"task": target.task, "metric": metric, "data": data.model_copy(update={"target": name} | paths)}
+    spec = spec.model_copy(update=update)
+    if trust:
+        check_code(spec, trust)
+    return Prepared(spec, schema, table, int(n_unlabelled))
 
 
-def _labelled(sheet: Sheet, values: Array, target: Target, scorer: Scorer) -> Array:
-    """Drop the sheet's rows that have no target, and return the others' targets for training."""
-    if not (known := ~np.isnan(values)).all():
+def _labelled(sheet: Sheet, values: Array, data: Data, target: Target, scorer: Scorer) -> tuple[Array, Array]:
+    """Drop the sheet's rows that have no target or no weight. Return the others' targets for training, and weights."""
+    known = ~np.isnan(values)
+    if len(weights := read_weights(sheet, data, known)):
+        known &= weights > 0
+        weights = weights[known]
+        if not known.any():
+            raise InputError(f"{sheet.where}: every weight in {data.weight!r} is 0.")
+    if not known.all():
         sheet.keep(known)
-    return values[known].astype(np.int64) if target.labels else scorer.to_training(values[known])
+    return values[known].astype(np.int64) if target.labels else scorer.to_training(values[known]), weights
 
 
-def _features(sheet: Sheet, data: Data, target: str) -> tuple[list[Column], list[Array], list[Feature], str | None]:
+def _features(sheet: Sheet, spec: Spec, target: str) -> tuple[list[Column], list[Array], list[Feature], str | None]:
     def named(role: str, names: Sequence[str]) -> set[str]:
-        found = {_find(name, sheet, role) for name in names}
+        found = {find_column(name, sheet, role) for name in names}
         if target in found:
             raise InputError(f"{target!r} is the target, so it cannot also be in {role}.")
         return found
 
+    data, validation = spec.data, spec.validation
     ids, dropped = named("id", [data.id] if data.id else []), named("drop", data.drop)
     chosen, categorical = named("features", data.features), named("categorical", data.categorical)
 
+    ordering = named("validation.column", [validation.column] if validation.column else [])
+    # A group is never seen in training when it is validated, so as a feature it could only mislead.
+    roles = dict.fromkeys(ordering if validation.method == "group" else (), "group")
+    roles |= dict.fromkeys(named("data.weight", [data.weight] if data.weight else []), "weight")
+    aside = dict.fromkeys(dropped, "dropped") | {name: role for name, role in roles.items() if name not in chosen}
+    aside |= dict.fromkeys(ids, "row id")
+
     def understand(name: str) -> tuple[Column, list[tuple[Array, Feature]]]:
-        if name in ids or name in dropped or (chosen and name not in chosen):
-            note = "row id" if name in ids else "dropped"
+        if name in aside or (chosen and name not in chosen):
+            note = aside.get(name, "dropped")
             return Column(name=name, kind="ignored", missing=sheet.batch[name].null_count, note=note), []
         column, values = infer_column(sheet, name, categorical=name in categorical, insist=name in chosen)
         expanded = [] if column.kind == "ignored" else column.expand(values)
@@ -116,9 +139,10 @@ def _features(sheet: Sheet, data: Data, target: str) -> tuple[list[Column], list
     return columns, parts, features, next(iter([*ids, *found]), None)
 
 
-def _test_rows(data: Data, schema: Schema, target: Target, scorer: Scorer) -> tuple[Array, Array]:
+def _test_rows(spec: Spec, schema: Schema, target: Target, scorer: Scorer) -> dict[str, Array]:
+    data = spec.data
     sheet = Sheet.whole(Reader(Path(str(data.test)), data, schema.header, schema.positions), schema.decimal)
-    cells = sheet.cells(_find(schema.target, sheet, "data.test is scored, so it needs the target"))
+    cells = sheet.cells(find_column(schema.target, sheet, "data.test is scored, so it needs the target"))
     if target.labels:
         values = cells.codes(target.keys)
         bad = np.flatnonzero(np.isnan(values) & ~cells.blank)
@@ -128,7 +152,12 @@ def _test_rows(data: Data, schema: Schema, target: Target, scorer: Scorer) -> tu
         values, bad = parsed.values, np.union1d(parsed.bad, np.flatnonzero(outside))
     if len(bad):
         raise cells.error(bad[0], "is not a value that the target can take in training.")
-    y = _labelled(sheet, values, target, scorer)
+    y, weights = _labelled(sheet, values, data, target, scorer)
     if len(y) < 2:
         raise InputError(f"{sheet.where} has {len(y)} rows with a target, too few to score.")
-    return schema.encode(sheet), y
+    return {
+        "test_x": schema.encode(sheet),
+        "test_y": y,
+        "test_weights": weights,
+        "test_units": read_units(sheet, spec.validation),
+    }

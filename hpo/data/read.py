@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from hpo.data.cells import numbers_or_text
 from hpo.errors import InputError, hint
 from hpo.spec.types import Format
 
@@ -44,7 +45,7 @@ class Reader:
     def __init__(
         self, path: Path, form: Format, wanted: Sequence[str], positions: Sequence[Sequence[str]] = ()
     ) -> None:
-        self.path, self.form, self._positions = path, form, positions
+        self.path, self.where, self.form, self._positions = path, str(path), form, positions
         self._wanted = {name.casefold() for name in wanted}
         self._in_parallel = False
         self.separator: str | None = None  # known once iteration starts, for text files
@@ -58,7 +59,7 @@ class Reader:
         formats = {".parquet": self._parquet, ".pq": self._parquet, ".xlsx": self._sheet, ".xlsm": self._sheet}
         try:
             for batch in formats.get(suffix, self._text)():
-                yield _without_blank_rows(batch)
+                yield batch if suffix in (".parquet", ".pq") else _without_blank_rows(batch)
         except (OSError, EOFError, ValueError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
             undecodable = isinstance(error, UnicodeError) or "utf8" in str(error).lower()
             advice = " State its encoding with --encoding." * undecodable
@@ -82,7 +83,7 @@ class Reader:
         file = ParquetFile(self.path)
         names = self._checked(file.schema_arrow.names)
         for batch in file.iter_batches(_BATCH_ROWS):
-            yield pa.table([_numbers_or_text(column) for column in batch.columns], names)
+            yield pa.table([numbers_or_text(column) for column in batch.columns], names)
 
     def _sheet(self) -> Iterator[pa.Table]:
         import openpyxl
@@ -234,14 +235,6 @@ class Reader:
             advice = "Rename one." if self._n_wanted(names) else "If the file has no header, say so with --no-header."
             raise InputError(f"{self.path}: {count} columns are named {name!r}. {advice}")
         return names
-
-
-def _numbers_or_text(column: pa.Array) -> pa.Array:
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        return column
-    if pa.types.is_nested(column.type):
-        return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
-    return column.cast(pa.string())
 
 
 def _without_blank_rows(batch: pa.Table) -> pa.Table:

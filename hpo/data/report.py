@@ -36,6 +36,7 @@ def describe_table(prepared: Prepared) -> dict[str, Any]:
         "rows_without_target": prepared.n_unlabelled,
         "test_rows": len(table.test_y),
         "folds": len(table.folds),
+        "validation": prepared.spec.validation.describe(len(table.folds)),
         "columns": columns,
     }
 
@@ -47,10 +48,9 @@ def _associations(prepared: Prepared) -> dict[str, tuple[float, bool]]:
     """
     table, n_classes = prepared.table, len(prepared.schema.labels)
     step = -(-len(table.y) // _SAMPLE)
-    x, y, found, at = table.x[::step], table.y[::step], {}, 0
-    for column in prepared.schema.used:
-        values = x[:, at].astype(np.float64)
-        at += len(column.expand(np.empty(0)))
+    x, y, found = table.x[::step], table.y[::step], {}
+    for column, span in prepared.schema.spans:
+        values = x[:, span[0]].astype(np.float64)
         known = ~np.isnan(values)
         groups = values
         if column.kind != "categorical" and known.any():

@@ -1,6 +1,7 @@
 """What each column means. It is settled in training, stored with the sweep, and applied to every later file."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
@@ -9,8 +10,11 @@ from pydantic import BaseModel
 from hpo.data.cells import Cells
 from hpo.data.sheet import Sheet
 from hpo.errors import InputError, hint
-from hpo.metrics import Task, Transform
+from hpo.metrics import Task
+from hpo.spec.types import Selection
 from trainers.contract import Feature
+from trainers.pipeline import Transform
+from trainers.selection import Candidates
 from trainers.watch import Array
 
 _DAY = 86_400
@@ -39,6 +43,11 @@ class Column(BaseModel, frozen=True):
         parts += [values % _DAY / 3600] if self.has_time else []
         return [np.where(np.isnan(values), np.nan, part).astype(np.float32) for part in parts]
 
+    @property
+    def feature_names(self) -> list[str]:
+        parts = ["days", "month", "day", "weekday", *["hour"] * self.has_time]
+        return [f"{self.name} ({part})" for part in parts] if self.kind == "datetime" else [self.name]
+
     def parse(self, sheet: Sheet, cells: Cells) -> Array:
         if self.kind == "categorical":
             return cells.codes(self.levels)
@@ -56,6 +65,7 @@ class Schema(BaseModel, frozen=True):
     target: str
     task: Task
     labels: tuple[str, ...] = ()  # as first written; with two, the second is the positive one
+    numeric_labels: bool = False  # Python callers get them back as numbers
     transform: Transform = "none"
     decimal: str | None = None
     id: str | None = None
@@ -64,6 +74,25 @@ class Schema(BaseModel, frozen=True):
     @property
     def used(self) -> list[Column]:
         return [column for column in self.columns if column.kind != "ignored"]
+
+    @property
+    def spans(self) -> list[tuple[Column, range]]:
+        """Each used column, with its features."""
+        ends = accumulate(len(column.feature_names) for column in self.used)
+        return [(c, range(end - len(c.feature_names), end)) for c, end in zip(self.used, ends, strict=True)]
+
+    def candidates(self, selection: Selection | None) -> Candidates:
+        if selection is None:
+            return Candidates()
+        names = [column.name for column in self.used]
+        if unknown := [name for name in selection.keep if not match_name(name, names)]:
+            raise InputError(f"selection.keep: {unknown[0]!r} is not a feature. {hint(unknown[0], names)}")
+        kept = {match_name(name, names) for name in selection.keep}
+        others = [(column, span) for column, span in self.spans if column.name not in kept]
+        ranked = tuple(tuple(span) for column, span in others if selection.among in ("all", column.kind))
+        if not ranked:
+            raise InputError("selection: no column is left to choose among.")
+        return Candidates(ranked, tuple(i for column, span in self.spans if column.name in kept for i in span))
 
     @property
     def positions(self) -> list[list[str]]:

@@ -2,16 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from hpo.data.cells import Cells, Parsed, matches
-from hpo.data.read import Reader
+from hpo.spec.types import Format
 from trainers.watch import Array
 
 _TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "合计", "总计"}
 _HEAD_ROWS = 500
+
+
+class Source(Protocol):
+    """A file or a data frame, as batches whose columns are text or numbers."""
+
+    where: str
+    form: Format
+    separator: str | None  # of a text file, once iteration starts
+
+    def __iter__(self) -> Iterator[pa.Table]: ...
+    def read(self) -> pa.Table: ...
 
 
 @dataclass
@@ -23,18 +35,18 @@ class Habits:
 
 
 class Sheet:
-    def __init__(self, reader: Reader, batch: pa.Table, first_row: int, habits: Habits) -> None:
-        self.batch, self.where, self.habits, self._reader = batch, str(reader.path), habits, reader
+    def __init__(self, reader: Source, batch: pa.Table, first_row: int, habits: Habits) -> None:
+        self.batch, self.where, self.habits, self._reader = batch, reader.where, habits, reader
         self.row_numbers = np.arange(first_row, first_row + len(batch))
         found = reader.form.decimal or self._proven_decimal() or habits.decimal
         habits.decimal = found or ("." if reader.separator in (",", None) else None)
 
     @classmethod
-    def whole(cls, reader: Reader, usual_decimal: str | None = None) -> "Sheet":
+    def whole(cls, reader: Source, usual_decimal: str | None = None) -> "Sheet":
         return cls(reader, reader.read(), 1, _habits(reader, usual_decimal))
 
     @classmethod
-    def batches(cls, reader: Reader, usual_decimal: str | None) -> Iterator["Sheet"]:
+    def batches(cls, reader: Source, usual_decimal: str | None) -> Iterator["Sheet"]:
         """For bounded memory."""
         first_row, habits = 1, None
         for batch in filter(len, reader):
@@ -57,6 +69,10 @@ class Sheet:
 
     def cells(self, name: str) -> Cells:
         return Cells(name, self.batch[name], self.where, self.row_numbers)
+
+    def may_hold_numbers(self, name: str) -> bool:
+        """False where the source itself calls the column text."""
+        return self._reader.separator is not None or not pa.types.is_string(self.batch[name].type)
 
     def numbers(self, cells: Cells) -> Parsed:
         stated, european = self._reader.form.decimal is not None, self._reader.separator == ";"
@@ -82,6 +98,6 @@ class Sheet:
         self.batch, self.row_numbers = self.batch.filter(pa.array(rows)), self.row_numbers[rows]
 
 
-def _habits(reader: Reader, usual_decimal: str | None) -> Habits:
+def _habits(reader: Source, usual_decimal: str | None) -> Habits:
     """Training's decimal mark carries over only to a file whose separator leaves the question open."""
     return Habits(None if reader.separator in (",", None) else usual_decimal)

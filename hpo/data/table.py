@@ -1,63 +1,150 @@
 """A sweep's table as arrays. Processes on one machine map the same files, so memory does not grow with them."""
 
 import hashlib
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from hpo.metrics import Scorer
-from trainers.contract import Feature, Fold, Objective, Problem, Shape
-from trainers.watch import Array
+from trainers.contract import Feature, Objective, Problem, Shape
+from trainers.watch import Array, Fold, take
 
 TRAIN_ONLY = -1
 TEST = -2
-_ARRAYS = ("x", "y", "fold", "test_x", "test_y")
+_INNER_SHARE = 0.15
+_N_LEFT_OUT_MODELS = 5
+_absent = partial(np.empty, 0)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Targets that predictions are scored against."""
+
+    y: Array
+    weights: Array | None = None
+    units: Array | None = None  # rows with the same one are not independent; with `forward`, it is the rank in time
+    forward: bool = False
+
+    def __getitem__(self, rows: Array | slice) -> "Rows":
+        return Rows(self.y[rows], take(self.weights, rows), take(self.units, rows), self.forward)
+
+
+def _given(values: Array) -> Array | None:
+    return values if len(values) else None
 
 
 @dataclass(frozen=True)
 class Table:
-    """Test rows are kept apart, so that nothing which trains or chooses can reach them."""
+    """Test rows are kept apart, so that nothing which trains or chooses can reach them. An empty array is absent."""
 
     x: Array  # (rows, features) float32
     y: Array  # numbers in the units that models train in, or class positions
-    fold: Array  # the fold in which each row is validated, or TRAIN_ONLY
+    fold: Array  # (repeats, rows): the fold in which each row is validated, or TRAIN_ONLY
     test_x: Array
     test_y: Array
+    weights: Array = field(default_factory=_absent)
+    test_weights: Array = field(default_factory=_absent)
+    units: Array = field(default_factory=_absent)  # each row's group, or its rank in time
+    test_units: Array = field(default_factory=_absent)
+    forward: Array = field(default_factory=lambda: np.array(False))  # folds train on earlier rows only
+    class_weights: Array = field(default_factory=_absent)  # by class; NaN balances them in each fold
+    row_numbers: Array = field(default_factory=_absent)  # in the file. This and `ids` only label output.
+    ids: Array = field(default_factory=_absent)  # UTF-8
 
     @cached_property
     def folds(self) -> list[Fold]:
         return [
-            Fold(np.flatnonzero(self.fold != k), np.flatnonzero(self.fold == k)) for k in range(self.fold.max() + 1)
+            self._fold(np.flatnonzero(fold < k if self.forward else fold != k), np.flatnonzero(fold == k))
+            for fold in self.fold
+            for k in range(fold.max() + 1)
         ]
 
+    def _fold(self, train: Array, valid: Array) -> Fold:
+        if not len(self.units):
+            return Fold(train, valid)
+        if self.forward:
+            return Fold(
+                train, valid, np.argsort(np.argsort(self.units[valid], kind="stable")) >= len(valid) // 2, "forward"
+            )
+        _, group, sizes = np.unique(self.units[valid], return_inverse=True, return_counts=True)
+        return Fold(train, valid, (np.argsort(np.argsort(sizes, kind="stable")) % 2 == 1)[group])
+
+    def _with_rows_to_stop_on(self, fold: Fold, seed: int) -> Fold:
+        """One row or one group has no two sides, and would choose the step that suits it. Training rows do so."""
+        if len(fold.valid) > 1 and (fold.second is None or fold.second.any()):
+            return fold
+        units = self.units[fold.train] if len(self.units) else fold.train
+        distinct = np.random.default_rng(seed).permutation(np.unique(units))
+        inner = np.isin(units, distinct[: max(1, round(len(distinct) * _INNER_SHARE))])
+        valid = np.concatenate([fold.train[inner], fold.valid])
+        return Fold(fold.train[~inner], valid, np.arange(len(valid)) >= inner.sum(), "inner")
+
     @property
+    def pooled(self) -> bool:
+        """Leave-one-out: a fold has no score of its own."""
+        return len(self.folds) == len(self.y) and len(self.fold) == 1
+
+    @property
+    def delivered(self) -> list[int]:
+        """The folds whose models are kept. In time, earlier folds have seen little; left out, all are alike."""
+        every = list(range(len(self.folds)))
+        return every[-1:] if self.forward else every[:: -(-len(every) // _N_LEFT_OUT_MODELS)] if self.pooled else every
+
+    @cached_property
     def validated(self) -> Array:
-        """The rows that have out-of-fold predictions, in table order."""
-        return np.flatnonzero(self.fold >= 0)
+        """The rows that have out-of-fold predictions: in table order, once for each repeat."""
+        return np.nonzero(self.fold >= 0)[1]
 
     def out_of_fold(self, by_fold: list[Array]) -> Array:
-        """Each fold's validation predictions, put in the order of `validated`."""
-        return np.concatenate(by_fold)[np.argsort(np.concatenate([fold.valid for fold in self.folds]))]
+        """Something for each fold's validation rows, put in the order of `validated`."""
+        per_repeat = len(self.folds) // len(self.fold)
+        places = [fold.valid + k // per_repeat * len(self.y) for k, fold in enumerate(self.folds)]
+        return np.concatenate(by_fold)[np.argsort(np.concatenate(places))]
+
+    @property
+    def rows(self) -> Rows:
+        repeated = np.arange(len(self.y)) if len(self.fold) > 1 else None
+        return Rows(self.y, _given(self.weights), self.units if len(self.units) else repeated, bool(self.forward))
+
+    @property
+    def test_rows(self) -> Rows:
+        return Rows(self.test_y, _given(self.test_weights), _given(self.test_units), bool(self.forward))
+
+    @property
+    def judged(self) -> Array:
+        """Marks, among `validated`, the rows whose `crossfit` predictions had no say in early stopping."""
+        if not self.forward:
+            return np.ones(len(self.validated), bool)
+        return self.out_of_fold([np.asarray(fold.second) for fold in self.folds])
 
     def shape(self, features: tuple[Feature, ...], n_classes: int) -> Shape:
-        return Shape(len(self.folds[0].train), len(self.folds), n_classes, features)
+        return Shape(
+            sum(len(fold.train) for fold in self.folds) // len(self.folds), len(self.folds), n_classes, features
+        )
 
-    def problem(self, shape: Shape, scorer: Scorer) -> Problem:
+    def problem(self, shape: Shape, scorer: Scorer, *, stops_early: bool = True) -> Problem:
         objective: Objective = "classes" if shape.n_classes else "absolute" if scorer.name == "mae" else "squared"
-        return Problem(self.x, self.y, shape.features, self.folds, shape.n_classes, objective, scorer.stopping_loss)
+        folds = [self._with_rows_to_stop_on(f, k) for k, f in enumerate(self.folds)] if stops_early else self.folds
+        by_class = "balanced" if np.isnan(self.class_weights).any() else self.class_weights.tolist() or None
+        return Problem(
+            self.x, self.y, shape.features, folds, shape.n_classes, objective, scorer.stopping_loss,
+            _given(self.weights), by_class, _given(self.units), bool(self.forward),  # type: ignore[arg-type]
+        )  # fmt: skip
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for name in _ARRAYS:
-            digest.update(np.ascontiguousarray(getattr(self, name)).ravel().data)
+        for each in fields(self):
+            if each.name not in ("row_numbers", "ids"):
+                digest.update(np.ascontiguousarray(getattr(self, each.name)).ravel().data)
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
-        for name in _ARRAYS:
-            np.save(folder / f"{name}.npy", getattr(self, name))
+        for each in fields(self):
+            if (array := getattr(self, each.name)).size or each.name.startswith(("test_x", "test_y")):
+                np.save(folder / f"{each.name}.npy", array)
 
     @classmethod
     def load(cls, folder: Path) -> "Table":
-        return cls(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS))
+        return cls(**{path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")})

@@ -1,6 +1,7 @@
 """Read the target column: the task, the labels and the values."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,8 +9,9 @@ from hpo.data.cells import PLACEHOLDERS, Cells
 from hpo.data.infer import refuse_stray_text
 from hpo.data.sheet import Sheet
 from hpo.errors import InputError, hint
-from hpo.metrics import METRICS, Task, Transform
+from hpo.metrics import Task, find_metric
 from hpo.spec.types import Spec
+from trainers.pipeline import Transform
 from trainers.watch import Array
 
 MAX_CLASSES = 1000
@@ -25,13 +27,16 @@ class Target:
     task: Task
     labels: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()  # the labels as categories
+    numeric_labels: bool = False
 
 
 def read_target(sheet: Sheet, name: str, spec: Spec) -> Target:
     cells = sheet.cells(name)
     numbers = sheet.numbers(cells)
     present = numbers.values[~np.isnan(numbers.values)]
-    wants_classes = spec.task != "regression" if spec.task else METRICS[spec.metric].classes if spec.metric else None
+    wants_classes = (
+        spec.task != "regression" if spec.task else find_metric(spec.metric).classes if spec.metric else None
+    )
     if wants_classes is False and len(numbers.bad):
         raise cells.error(numbers.bad[0], "is not a number, and regression needs numbers.")
     if not wants_classes:
@@ -48,7 +53,9 @@ def read_target(sheet: Sheet, name: str, spec: Spec) -> Target:
             wants_classes = (few or n_distinct == 2) and spec.data.target_transform == "none"
         if not wants_classes:
             return Target(numbers.values, "regression")
-    return _classes(cells, None if len(numbers.bad) else numbers.values, spec)
+    found = _classes(cells, None if len(numbers.bad) else numbers.values, spec)
+    plain = all(re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", label) for label in found.labels)
+    return replace(found, numeric_labels=plain and sheet.may_hold_numbers(name))
 
 
 def _classes(cells: Cells, numbers: Array | None, spec: Spec) -> Target:
@@ -109,6 +116,10 @@ def choose_transform(spec: Spec, metric: str, name: str, target: Target) -> Tran
     if target.task != "regression":
         raise InputError("data.target_transform applies to regression only.")
     if (low := np.nanmin(target.values)) < 0:
-        cause = "The metric rmsle" if metric == "rmsle" else "target_transform: log"
+        cause = "The metric rmsle" if metric == "rmsle" else f"target_transform: {spec.data.target_transform}"
         raise InputError(f"{cause} needs a target of 0 or more, but {name!r} goes down to {low:g}.")
+    if spec.data.target_transform == "search":  # each trial takes the log itself, or not
+        if metric == "rmsle":
+            raise InputError("With the metric rmsle, models always train on the log. Remove target_transform.")
+        return "none"
     return "log" if metric != "rmsle" and low > 0 else "log1p"

@@ -7,15 +7,51 @@ from typing import Any
 
 from hpo.errors import InputError, hint
 from hpo.metrics import as_loss
+from hpo.results.verdict import judge
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Trial
 
 Document = dict[str, Any]
 
 
-def describe(trial: Trial) -> Document:
-    fields = ("model", "number", "state", "score", "params", "run_id", "fold_scores", "seconds", "device", "shrunk")
-    return {**{name: getattr(trial, name) for name in fields}, "reason": trial.why or None}
+_SHOWN = ("model", "number", "state", "score", "params", "run_id", "fold_scores", "train_score", "seconds", "device",
+          "peak_bytes", "shrunk")  # fmt: skip
+
+
+def describe(ledger: Ledger, trials: Sequence[Trial]) -> list[Document]:
+    sweep, best = ledger.sweep, next(iter(ledger.ranked()), None)
+    return [
+        {name: getattr(trial, name) for name in _SHOWN}
+        | {"reason": trial.why or None, "fit": best and judge(trial, best, sweep)}
+        for trial in trials
+    ]
+
+
+def list_trials(ledger: Ledger, model: str | None = None) -> list[Trial]:
+    """Best first, then those without a score."""
+    return [t for t in (*ledger.ranked(), *ledger.having("running", "pruned", "failed")) if model in (None, t.model)]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else f"{value:.5g}"
+
+
+def spell_interval(found: Document | None) -> str:
+    return f"{number(found['score'])} ({number(found['low'])} to {number(found['high'])})" if found else "-"
+
+
+def answer(summary: Document) -> str:
+    """What to expect of a sweep's model, in a line or two. Empty until it has its result."""
+    lines = []
+    if summary["estimate"]:
+        size = len(summary["ensemble"])
+        model = f"the ensemble of {size} trials" if size > 1 else summary["ensemble"][0]["trial"]
+        lines.append(f"Expected {summary['metric']} of {model} (95% interval): {spell_interval(summary['estimate'])}")
+    if summary["test"]:
+        lines.append(f"On the test rows: {spell_interval(summary['test'])}")
+    return "\n".join(lines)
 
 
 def _count(trials: Sequence[Trial]) -> dict[str, int]:
@@ -27,15 +63,15 @@ def summarise(ledger: Ledger) -> Document:
     sweep, clock, result, ranked = ledger.sweep, ledger.clock, ledger.result, ledger.ranked()
     members = sorted(result.recipe.members.items(), key=lambda member: -member[1]) if result else []
     models: list[Document] = []
+    leaders = {found["model"]: found for found in describe(ledger, list({t.model: t for t in ranked[::-1]}.values()))}
     for model in ledger.studies:
         trials = [trial for trial in ledger.trials.values() if trial.model == model]
-        best = next((trial for trial in ranked if trial.model == model), None)
         models.append(
             {
                 "model": model,
                 "trials": _count(trials),
                 "seconds": sum(trial.seconds for trial in trials),
-                "best": best and describe(best),
+                "best": leaders.get(model),
                 "weight": sum(w for trial, w in members if ledger.trials[trial].model == model) if result else None,
             }
         )
@@ -47,9 +83,10 @@ def summarise(ledger: Ledger) -> Document:
         "metric": sweep.metric,
         "target": sweep.spec.data.target,
         "rows": sweep.n_rows,
+        "baseline": sweep.baseline,
         "data_hash": sweep.data_hash,
         "trials": _count(list(ledger.trials.values())),
-        "best": describe(ranked[0]) if ranked else None,
+        "best": leaders[ranked[0].model] if ranked else None,
         "estimate": result.estimate.model_dump() if result and result.estimate else None,
         "test": result.test.model_dump() if result and result.test else None,
         "ensemble": [{"trial": ledger.trials[trial].name, "weight": weight} for trial, weight in members],

@@ -8,9 +8,8 @@ from itertools import islice
 
 import numpy as np
 
-from hpo.metrics import Scorer
 from hpo.results.blend import Blender
-from hpo.search.study import Proposal, Study
+from hpo.search.study import USERS_OWN, Proposal, Study
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Trial
@@ -26,14 +25,15 @@ _MAX_ROWS = 8000
 class Planner:
     def __init__(self, ledger: Ledger, files: Files) -> None:
         self._ledger, self._files, self.spec = ledger, files, ledger.sweep.spec
-        self.scorer = Scorer(ledger.sweep.metric, files.schema.transform)
+        self.scorer = files.scorer
         self.shape = files.table.shape(files.schema.features, len(files.schema.labels))
-        models = [model for model in FAMILIES if model in self.spec.models]
+        self.candidates = files.schema.candidates(self.spec.selection)
+        models = [model for model in dict.fromkeys([*FAMILIES, *self.spec.models]) if model in self.spec.models]
         self.after_trial, self._n_observed = ledger.clock.after_trial, 0
         self.studies = {model: Study(self.spec, model, self.shape, self.after_trial) for model in models}
         self._n_validated = len(files.table.validated)
         self._rows = slice(None, None, -(-self._n_validated // _MAX_ROWS))
-        self._blender = Blender(self.scorer, files.table.y[files.table.validated][self._rows])
+        self._blender = Blender(self.scorer, files.table.rows[files.table.validated[self._rows]])
         self._errors: dict[int, Array] = {}
         self._weights: Counter[str] = Counter()
 
@@ -72,7 +72,7 @@ class Planner:
     def allowance(self, model: str) -> float:
         """The seconds that a trial should be sized for."""
         share = _LATER_SHARE if self.studies[model].trials or len(self.studies) == 1 else _FIRST_SHARE
-        if self.spec.search.method == "grid" or self.spec.budget.trials == 1:
+        if self.spec.search.listed or self.spec.budget.trials == 1 or self.studies[model].next_first:
             share = 1  # each of these trials was asked for, and is wanted whole
         wanted, left = (self._ledger.clock.seconds or math.inf) * share, self.seconds_left() * 0.9
         return max(0.05, left if left < 1.4 * wanted else wanted)  # a scrap of time would be no use to the next
@@ -85,10 +85,13 @@ class Planner:
                 return trial
         self._weigh()
         fallback = None
-        for study in sorted(studies, key=lambda s: (prefer_gpu and not s.family.uses_gpu, -self._promise(s))):
+        for study in sorted(
+            studies,
+            key=lambda s: (prefer_gpu and not s.family.gains_from_gpu(self.shape), not s.next_first, -self._promise(s)),
+        ):
             allowance = self.allowance(study.model)
             if proposal := study.propose(allowance):
-                if proposal.cost * study.pace < 2 * allowance or not study.trials:
+                if proposal.cost * study.pace < 2 * allowance or not study.trials or proposal.start == USERS_OWN:
                     return proposal
                 fallback = fallback or proposal
         # Nothing fits. Cutting a trial very short only pays if much time is left, or there is no model yet.
@@ -103,7 +106,7 @@ class Planner:
         if study.leaders:
             best = min(other.best_loss for other in self.studies.values() if other.leaders)
             # The floor halves for each 12% that the study is behind, and shrinks as it uses up its chances.
-            closeness = (best / study.best_loss) ** 6 if study.best_loss > 0 else 1
+            closeness = (best / study.best_loss) ** 6 if best > 0 else 1
             weight = self._weights[study.model] + _FLOOR * closeness / len(study.trials) ** 0.5 + 1e-6
         return weight / (1 + n_since_best / 30) / study.spent(timed=self.spec.budget.trials is None)
 
@@ -121,5 +124,9 @@ class Planner:
             for t in leaders
         }
         self._weights = Counter()
-        for trial, weight in zip(leaders, self._blender.weights(np.stack([*self._errors.values()]), 12), strict=True):
+        for trial, weight in zip(
+            leaders,
+            self._blender.weights(np.stack([*self._errors.values()]), 3 if self.scorer.custom else 12),
+            strict=True,
+        ):
             self._weights[trial.model] += weight

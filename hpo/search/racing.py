@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from hpo.metrics import as_loss
 from hpo.stores.records import Trial
 
-N_LEADERS = 4
+_N_LEADERS = 4
+_N_FOR_MEDIAN = 5
 _MARGIN = 0.03  # of the loss, with one leader; more leaders show the real scatter, and it shrinks
 
 
@@ -15,11 +16,26 @@ def limits(leaders: Sequence[Trial], metric: str) -> list[float]:
 
     That is the worst leader's loss there, plus how much leaders still moved against each other afterwards.
     """
-    curves = [[as_loss(metric, value) for value in trial.stages if value is not None] for trial in leaders]
-    curves = [curve for curve, trial in zip(curves, leaders, strict=True) if 0 < len(curve) == len(trial.stages)]
-    found = []
-    for stage in range(max(map(len, curves), default=0)):
-        there = [curve[min(stage, len(curve) - 1)] for curve in curves]  # a leader may have stopped early
-        scatter = statistics.pstdev(loss - curve[-1] for loss, curve in zip(there, curves, strict=True))
-        found.append(max(there) * (1 + _MARGIN / len(curves)) + scatter)
+    found, stages = [], _by_stage(leaders[:_N_LEADERS], metric)
+    for there in stages:
+        scatter = statistics.pstdev(loss - last for loss, last in zip(there, stages[-1], strict=True))
+        found.append(max(there) + abs(max(there)) * _MARGIN / len(there) + scatter)
     return found
+
+
+def medians(complete: Sequence[Trial], metric: str) -> list[float]:
+    """The rule of Optuna's median pruner, but on each stage's own loss rather than the best so far."""
+    stages = _by_stage(complete[:: -(-len(complete) // 100) or 1], metric)
+    return [statistics.median(there) for there in stages if len(there) >= _N_FOR_MEDIAN]
+
+
+def _by_stage(trials: Sequence[Trial], metric: str) -> list[list[float]]:
+    """A trial that stopped early keeps its last loss."""
+    curves = [[as_loss(metric, value) for value in trial.stages if value is not None] for trial in trials]
+    curves = [curve for curve, trial in zip(curves, trials, strict=True) if 0 < len(curve) == len(trial.stages)]
+    return [
+        [curve[min(stage, len(curve) - 1)] for curve in curves] for stage in range(max(map(len, curves), default=0))
+    ]
+
+
+RULES = {"race": limits, "median": medians}

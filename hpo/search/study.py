@@ -1,35 +1,23 @@
-"""Choose one study's next parameters: first configurations, then Optuna's sampler, and never a repeat."""
+"""Choose one study's next parameters: first configurations, then the search method's, and never a repeat."""
 
 import bisect
 import itertools
 import statistics
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-    distribution_to_json,
-)
-from optuna.trial import TrialState
-
 from hpo.metrics import as_loss
 from hpo.search import racing
-from hpo.spec.spaces import full_space, grid_values
+from hpo.search.sampler import N_DRAWS, Sampler
+from hpo.spec.spaces import family_of, first_trials, full_space, grid_values
 from hpo.spec.types import Spec
-from hpo.stores.records import Trial
-from trainers import FAMILIES
+from hpo.stores.records import MAX_RETRIES, Trial
 from trainers.contract import Shape
-from trainers.space import Params, Range, nearest
+from trainers.space import Params, Range, nearest, steps
 
-_N_DRAWS = 5  # from the sampler, for one that is new and affordable
-_HISTORY = 100  # the sampler sees the best this many and the latest this many, so its cost stays level
-_COST_EXPONENT = 0.002  # to the sampler, ten times the seconds is as bad as 0.5% more loss
+USERS_OWN = -1  # as a trial's `start`
 _MAX_FIRST_FAILURES = 3
 _MAX_LATER_FAILURES = 10
 
@@ -54,32 +42,28 @@ class Study:
     """Keeps only what follows from the trials that it `observe`s. Those up to `after_trial` are an earlier run's."""
 
     def __init__(self, spec: Spec, model: str, shape: Shape, after_trial: int = 0) -> None:
-        self.model, self.family, self._spec, self._shape = model, FAMILIES[model], spec, shape
+        self.model, self.family, self._spec, self._shape = model, family_of(spec, model), spec, shape
         self._space = full_space(spec, model, shape)
-        self._distributions: dict[str, BaseDistribution] = {}
-        for name, domain in self._space.items():
-            if isinstance(domain, tuple):
-                self._distributions[name] = CategoricalDistribution(domain)
-            elif isinstance(domain, Range) and domain.whole:
-                self._distributions[name] = IntDistribution(int(domain.low), int(domain.high), log=domain.log)
-            elif isinstance(domain, Range):
-                self._distributions[name] = FloatDistribution(domain.low, domain.high, log=domain.log)
+        self._sampler, self._first = Sampler(self._space, spec), first_trials(spec, model)
         self.starts = [self._inside(start) for start in self.family.starts(shape)]
         self.trials: dict[int, Trial] = {}
         self.leaders: list[Trial] = []  # complete trials, best first
         self.exhausted = False
         self._after_trial = after_trial
-        self._tried: set[tuple[object, ...]] = set()
+        self._tried: dict[tuple[object, ...], Trial] = {}  # the latest with these parameters
         self._used_starts: set[int | None] = set()
         self._unfinished: dict[int, float] = {}  # their estimated costs
         self._seconds = 0.0
         self._paces: deque[float] = deque(maxlen=9)
         self._n_errors = 0  # in a row
-        self._mirror, self._n_mirrored = optuna.create_study(), 0
+        self._faults: Counter[tuple[object, ...]] = Counter()
 
     def _inside(self, wanted: Params) -> Params:
-        defaults = {name: param.default for name, param in self.family.params.items()}
-        return {name: nearest(domain, (defaults | wanted)[name]) for name, domain in self._space.items()}
+        return {name: nearest(self._space[name], value) for name, value in self.completed(wanted).items()}
+
+    def completed(self, params: Params) -> Params:
+        """Exactly the parameters that trials have now. A stored trial may be older, or forged."""
+        return {name: params.get(name, param.default) for name, param in self.family.params.items()}
 
     def _loss(self, trial: Trial) -> float:
         return as_loss(str(self._spec.metric), trial.score or 0.0)
@@ -92,47 +76,24 @@ class Study:
         if before and before.state == "complete":  # its files were lost
             self.leaders = [leader for leader in self.leaders if leader.id != trial.id]
         if trial.state != "failed" or trial.id > self._after_trial:  # what failed in an earlier run may work now
-            self._tried.add(_key(trial.params))
+            latest = self._tried.setdefault(key := _key(self.completed(trial.params)), trial)
+            self._tried[key] = trial if trial.id >= latest.id else latest
             self._used_starts.add(trial.start)
         self._unfinished[trial.id] = trial.cost
         if not trial.finished:
             return
         del self._unfinished[trial.id]
         self._seconds += trial.seconds
-        if trial.ended and trial.id > self._after_trial:  # a dead worker's trial says nothing about the study
+        # A dead worker's trial says nothing about the study. Nor does one of several that a process took down with
+        # it, until it has failed on its last try too.
+        self._faults[_key(trial.params)] += trial.fault is not None
+        innocent = trial.fault in ("context", "death") and self._faults[_key(trial.params)] <= MAX_RETRIES
+        if trial.ended and trial.id > self._after_trial and not innocent:
             self._n_errors = self._n_errors + 1 if trial.state == "failed" else 0
         if trial.state == "complete":
             bisect.insort(self.leaders, trial, key=lambda leader: (self._loss(leader), leader.id))
             self._paces.append(trial.seconds * (1.5 if trial.shrunk else 1) / trial.cost)
-        self._teach(trial)
-
-    def _forget(self) -> None:
-        if self._n_mirrored > 3 * _HISTORY:
-            self._mirror, self._n_mirrored = optuna.create_study(), 0
-            latest = itertools.islice(reversed(self.trials.values()), _HISTORY)
-            for _, trial in sorted({t.id: t for t in (*self.leaders[:_HISTORY], *latest)}.items()):
-                self._teach(trial)
-
-    def _teach(self, trial: Trial) -> None:
-        """Copy a trial into the in-memory study that the sampler reads, if it lies in today's space."""
-        if trial.state not in ("complete", "pruned") or self._spec.search.method != "tpe":
-            return
-        params = {name: trial.params.get(name) for name in self._distributions}
-        if any(value is None or nearest(self._space[name], value) != value for name, value in params.items()):
-            return
-        value, stages = None, {}
-        if trial.state == "complete":
-            timed = self._spec.budget.trials is None
-            value = self._loss(trial) * (max(trial.seconds, 0.1) ** _COST_EXPONENT if timed else 1)
-        elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
-            stages = {i: as_loss(str(self._spec.metric), v) for i, v in enumerate(trial.stages) if v is not None}
-        state = TrialState.PRUNED if value is None else TrialState.COMPLETE
-        self._mirror.add_trial(
-            optuna.create_trial(
-                state=state, value=value, params=params, distributions=self._distributions, intermediate_values=stages
-            )
-        )
-        self._n_mirrored += 1
+        self._sampler.teach(trial)
 
     @property
     def broken(self) -> bool:
@@ -148,43 +109,55 @@ class Study:
         """Real seconds for each second of the family's cost estimate."""
         return statistics.median(self._paces or [1.0])
 
+    @property
+    def next_first(self) -> Params | None:
+        """A configuration that the user listed, and that has not run."""
+        return next((params for params in self._first if _key(params) not in self._tried), None)
+
     def propose(self, allowance: float) -> Proposal | None:
         """New parameters, made as cheap as needed (and as the space allows) to take `allowance` seconds."""
-        cheapest, budget = None, allowance / self.pace
+        if first := self.next_first:
+            return Proposal(self.model, first, self.family.cost(first, self._shape), USERS_OWN)
+        cheapest, budget, listed = None, allowance / self.pace, self._spec.search.listed
         for n_seen, (start, candidate) in enumerate(self._candidates()):
-            params = candidate if self._spec.search.method == "grid" else self._cheapened(candidate, budget)
+            params = candidate if listed else self._cheapened(candidate, budget)
             if _key(params) not in self._tried:
                 proposal = Proposal(self.model, params, self.family.cost(params, self._shape), start)
                 # Cut short, the first configuration still beats a random one that happens to be cheap.
-                if proposal.cost <= budget or self._spec.search.method == "grid" or not self.trials:
+                if proposal.cost <= budget or listed or not self.trials:
                     return proposal
                 cheapest = min(cheapest or proposal, proposal, key=lambda found: found.cost)
-            if cheapest and n_seen >= _N_DRAWS:
+            if cheapest and n_seen >= N_DRAWS:
                 break
-        self.exhausted = cheapest is None
+        self.exhausted = cheapest is None and not (self._spec.search.method == "greedy" and self._unfinished)
         return cheapest
 
     def _candidates(self) -> Iterator[tuple[int | None, Params]]:
-        method = self._spec.search.method
-        if method != "grid":
+        if self._spec.search.method == "greedy":
+            yield from ((None, params) for params in self._greedy())
+            return
+        if self._spec.search.method != "grid":
             yield from ((i, start) for i, start in enumerate(self.starts) if i not in self._used_starts)
-            self._forget()
+            self._sampler.forget(self.leaders, reversed(self.trials.values()))
             seed = trial_seed(self._spec.seed, self.model, len(self.trials))
-            self._mirror.sampler = optuna.samplers.RandomSampler(seed)
-            if method == "tpe":
-                self._mirror.sampler = optuna.samplers.TPESampler(
-                    seed=seed, multivariate=True, n_startup_trials=3, constant_liar=False
-                )
-            for draw in range(2 * _N_DRAWS):
-                if draw == _N_DRAWS:  # the sampler is stuck on configurations already tried
-                    self._mirror.sampler = optuna.samplers.RandomSampler(seed)
-                asked = self._mirror.ask(self._distributions)
-                self._mirror.tell(asked, state=TrialState.FAIL)
-                yield None, self._space | asked.params
+            yield from ((None, self._space | drawn) for drawn in self._sampler.draw(seed))
         # A finite space is walked in order: for a grid, and when the sampler offers only repeats.
         if all(not isinstance(domain, Range) or domain.whole for domain in self._space.values()):
             cells = itertools.product(*map(grid_values, self._space.values()))
             yield from ((None, dict(zip(self._space, cell, strict=True))) for cell in cells)
+
+    def _greedy(self) -> Iterator[Params]:
+        """One parameter at a time, in the order written. The next starts from the best trial of this one."""
+        best, names = self._inside({}), list(self._sampler.distributions)
+        for name in (None, *names):
+            cells = self._first if name is None else [best | {name: value} for value in steps(self._space[name])]
+            yield from cells
+            tried = [self._tried[_key(cell)] for cell in cells]
+            if not all(trial.finished for trial in tried):
+                return
+            if complete := [trial for trial in tried if trial.state == "complete"]:
+                best = self.completed(min(complete, key=self._loss).params)
+        yield best
 
     def _cheapened(self, params: Params, budget: float) -> Params:
         if self.family.thrift:
@@ -199,16 +172,12 @@ class Study:
 
     def limits(self, start: int | None) -> list[float]:
         """A first configuration always runs to its end: it is there to add variety to the blend."""
-        if start is not None or not self._spec.search.pruning or self._spec.search.method == "grid":
+        if start is not None or self._spec.search.pruning == "none" or self._spec.search.listed:
             return []
-        return racing.limits(self.leaders[: racing.N_LEADERS], str(self._spec.metric))
+        return racing.RULES[self._spec.search.pruning](self.leaders, str(self._spec.metric))
 
     def searched(self, params: Params) -> dict[str, tuple[float, str]]:
-        """The searched parameters in the form that Optuna stores."""
-        return {
-            name: (float(distribution.to_internal_repr(params[name])), distribution_to_json(distribution))
-            for name, distribution in self._distributions.items()
-        }
+        return self._sampler.stored_form(params)
 
     def spent(self, timed: bool) -> float:
         """Seconds, counting running trials and tracking; or trials, where a run must repeat exactly."""

@@ -1,33 +1,62 @@
 """Build a spec from a sweep file and flags. An error gives the key, the line and the nearest valid name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from hpo.errors import InputError, hint
-from hpo.spec.spaces import SpaceError, given_space
-from hpo.spec.types import Format, Model, Spec
+from hpo.spec.spaces import first_trials
+from hpo.spec.types import Budget, Data, Format, KeyedError, Model, Search, Spec, Validation
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with aliases expanded
 
 
-def load_spec(source: Path, flags: Mapping[str, Any]) -> Spec:
-    """`source` is a sweep file or a table. `flags` maps dotted keys to values, and None is not given."""
+# Flags and keyword arguments are the sweep file's keys without their sections, but for these.
+_RENAMED = {"validation": "validation.method", "by": "validation.column", "search": "search.method"}
+_SECTIONS: dict[str, type[BaseModel]] = {"data": Data, "validation": Validation, "budget": Budget, "search": Search}
+KEYS = {key: key for key in Spec.model_fields if key not in _SECTIONS} | _RENAMED
+KEYS |= {
+    key: f"{name}.{key}" for name, s in _SECTIONS.items() for key in s.model_fields if key not in ("method", "column")
+}
+
+
+def as_keys(**options: Any) -> dict[str, Any]:
+    if unknown := [name for name in options if name not in KEYS]:
+        raise InputError(f"There is no option {unknown[0]!r}. {hint(unknown[0], KEYS)}")
+    return {KEYS[name]: value for name, value in options.items()}
+
+
+def as_option(key: str) -> str:
+    return next(option for option, known in KEYS.items() if known == key)
+
+
+def _as_flag(key: str) -> str:
+    return "--" + as_option(key).replace("_", "-")
+
+
+def is_sweep_file(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def load_spec(source: Path, flags: Mapping[str, Any], spell: Callable[[str], str] = _as_flag) -> Spec:
+    """`source` is a sweep file or a table. `flags` maps dotted keys to values, and None is not given.
+
+    `spell` gives a key as the caller's user would have written it.
+    """
     given = {key: value for key, value in flags.items() if value is not None}
-    is_sweep_file = source.suffix.lower() in (".yaml", ".yml")
-    if not is_sweep_file and "data.target" not in given:
-        raise InputError(f"Say which column of {source} to predict with --target, or give a sweep file (.yaml).")
-    document = _parse(source) if is_sweep_file else {}
+    if not is_sweep_file(source) and "data.target" not in given:
+        raise InputError(f"Say which column to predict with {spell('data.target')}, or give a sweep file (.yaml).")
+    document = _parse(source) if is_sweep_file(source) else {}
     settings = _plain(document, [MAX_VALUES], source)
     settings.setdefault("name", re.sub(r"[^\w-]+", "-", source.name.split(".")[0]).strip("-")[:80] or "sweep")
-    if not is_sweep_file:
+    if not is_sweep_file(source):
         settings["data"] = {"path": str(source)}
     elif isinstance(data := settings.get("data"), dict):
         for key in ("path", "test"):
@@ -38,17 +67,17 @@ def load_spec(source: Path, flags: Mapping[str, Any]) -> Spec:
     def describe(where: Sequence[object], message: str) -> str:
         key = ".".join(str(part) for part in where if part != "[key]")
         flag = next((name for name in given if key == name or key.startswith(name + ".")), None)
-        if flag and (flag != "models" or len(where) < 4):  # a model's space still comes from the file
-            return f"--{flag.split('.')[-1].replace('_', '-')}: {message}"
+        if flag and (flag != "models" or len(where) < 3 or not document):  # a model's keys still come from the file
+            return f"{spell(flag)}: {message}"
         return f"{source}, line {_line(document, where)}: {key}: {message}" if key else f"{source}: {message}"
 
     try:
         spec = Spec.model_validate(settings)
         for model in spec.models:
-            given_space(spec, model)
+            first_trials(spec, model)  # which checks the space too
     except ValidationError as error:
-        raise InputError("\n".join(describe(e["loc"], _explain(e)) for e in error.errors()[:10])) from None
-    except SpaceError as error:
+        raise InputError("\n".join(describe(_where(e), _explain(e)) for e in error.errors()[:10])) from None
+    except KeyedError as error:
         raise InputError(describe(error.where, str(error))) from None
     return spec
 
@@ -63,7 +92,9 @@ def load_format(flags: Mapping[str, Any]) -> Format:
 def _overlay(settings: dict[str, Any], given: Mapping[str, Any]) -> None:
     for dotted, value in given.items():
         section, _, key = dotted.rpartition(".")
-        if dotted == "models":  # the flag chooses among the file's models, which keep their spaces
+        if dotted == "models" and not isinstance(
+            value, dict
+        ):  # the flag chooses among the file's models, which keep their spaces
             in_file = settings.get("models")
             settings[key] = {name: in_file.get(name) if isinstance(in_file, dict) else None for name in value}
         elif not section:
@@ -112,10 +143,14 @@ def _plain(node: Any, room: list[int], source: Path, depth: int = 0) -> Any:
 def _line(document: Any, where: Sequence[object]) -> int:
     line = 0
     for key in where:
-        if not isinstance(document, dict) or key not in (getattr(getattr(document, "lc", None), "data", None) or ()):
+        if key not in (places := getattr(getattr(document, "lc", None), "data", None) or {}):
             break
-        line, document = document.lc.key(key)[0], document[key]  # type: ignore[attr-defined]
+        line, document = places[key][0], document[key]
     return line + 1
+
+
+def _where(error: Mapping[str, Any]) -> tuple[object, ...]:
+    return (*error["loc"], *getattr(error.get("ctx", {}).get("error"), "where", ()))
 
 
 def _explain(error: Mapping[str, Any]) -> str:
@@ -124,6 +159,7 @@ def _explain(error: Mapping[str, Any]) -> str:
         if len(where) == 3 and where[0] == "models":
             return f"unknown key. Parameters go under `space:`. {hint(where[-1], Model.model_fields)}"
         section: Any = Spec.model_fields[where[0]].annotation if len(where) > 1 else Spec
+        section = next(iter(get_args(section)), section)  # one that may be absent
         known = section.model_fields if issubclass(section, BaseModel) else ()
         return f"unknown key. {hint(where[-1], known)}"
     if error["type"] == "missing":

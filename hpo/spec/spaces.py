@@ -1,24 +1,23 @@
 """Check a model's `space` against its declared parameters, and lay it over the built-in one."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hpo.errors import hint
-from hpo.spec.types import Spec
-from trainers import FAMILIES
-from trainers.contract import Shape
-from trainers.space import Domain, Param, Range, Space
+from hpo.spec.types import KeyedError, Spec
+from trainers import find_family, pipeline
+from trainers.contract import Family, Shape
+from trainers.space import AnyParam, Domain, Param, Params, Range, Space
 
 _MAX_GRID = 100_000
+Reading = Callable[[Param, Any], Any]
 
 
-class SpaceError(ValueError):
-    def __init__(self, where: tuple[str, ...], message: str) -> None:
-        super().__init__(message)
-        self.where = where
-
-
-def _domain(param: Param, given: Any) -> Domain:
+def _domain(param: Param, given: Any, spec: Spec) -> Domain:
     if isinstance(given, list):
         if not given:
             raise ValueError("the list of choices is empty")
@@ -35,33 +34,76 @@ def _domain(param: Param, given: Any) -> Domain:
     low: Any = param.check(given["low"])
     high: Any = param.check(given["high"])
     log = bool(Param(False).check(given.get("log", False)))
+    if not all(type(end) in (int, float) for end in (low, high)):
+        raise ValueError("a range needs numbers for low and high")
     if low > high:
         raise ValueError(f"low ({low}) is above high ({high})")
     if log and low <= 0:
         raise ValueError(f"a log range needs low above 0, found {low}")
+    if spec.search.method == "grid" and low < high and not Range(low, high).whole:
+        raise ValueError("a grid needs a list of values here, not a range")
     return Range(low, high, log) if low < high else low
 
 
-def given_space(spec: Spec, model: str) -> Space:
-    """The keys that the user gave, under their main names."""
-    family, space = FAMILIES[model], {}
+def family_of(spec: Spec, model: str) -> Family:
+    """With every parameter that its trials have in this sweep."""
+    family, own = find_family(spec.family_key(model)), {}
+    for name, given in spec.models[model].space.items() if spec.models[model].path else ():
+        values = [given.get("low", 0)] if isinstance(given, dict) else given if isinstance(given, list) else [given]
+        own[name] = AnyParam(next(iter(values), 0))
+    shared = {name: pipeline.PARAMS[name] for name in _shared_space(spec)}
+    return replace(family, params={**family.params, **own, **shared})
+
+
+def _shared_space(spec: Spec) -> Space:
+    space: Space = {"log_target": (False, True)} if spec.data.target_transform == "search" else {}
+    for key, name in (("method", "select_by"), ("top", "select_top")) if spec.selection else ():
+        with _at("selection", key):
+            space[name] = _domain(pipeline.PARAMS[name], getattr(spec.selection, key), spec)
+    return space
+
+
+@contextmanager
+def _at(*where: str | int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise KeyedError(where, str(error)) from None
+
+
+def _by_main_name(spec: Spec, model: str, given: Params, where: tuple[str | int, ...], read: Reading) -> Params:
+    family, found = family_of(spec, model), {}
     names = {alias: name for name, param in family.params.items() for alias in (name, *param.aliases)}
-    for key, given in spec.models[model].space.items():
-        try:
+    for key, value in given.items():
+        with _at("models", model, *where, key):
             if key not in names:
                 raise ValueError(f"{model} has no parameter {key!r}. {hint(key, names)}")
-            if names[key] in space:
+            if names[key] in found:
                 raise ValueError(f"{key} is another name for {names[key]}, which is given twice")
-            if clash := [other for other in family.replaces.get(key, ()) if other in spec.models[model].space]:
+            if clash := [other for other in family.replaces.get(key, ()) if other in given]:
                 raise ValueError(f"give either {key} or {clash[0]}, not both")
-            space[names[key]] = domain = _domain(family.params[names[key]], given)
-            if spec.search.method == "grid" and isinstance(domain, Range) and not domain.whole:
-                raise ValueError("a grid needs a list of values here, not a range")
-        except ValueError as error:
-            raise SpaceError(("models", model, "space", key), str(error)) from None
+            found[names[key]] = read(family.params[names[key]], value)
+    return found
+
+
+def given_space(spec: Spec, model: str) -> Space:
+    """The keys that the user gave, under their main names and in their order."""
+    space = _by_main_name(spec, model, spec.models[model].space, ("space",), partial(_domain, spec=spec))
+    space |= {name: domain for name, domain in _shared_space(spec).items() if name not in space}
     if spec.search.method == "grid" and math.prod(len(grid_values(d)) for d in space.values()) > _MAX_GRID:
-        raise SpaceError(("models", model, "space"), f"the grid has more than {_MAX_GRID:,} cells")
+        raise KeyedError(("models", model, "space"), f"the grid has more than {_MAX_GRID:,} cells")
     return space
+
+
+def first_trials(spec: Spec, model: str) -> list[Params]:
+    """What one leaves out is as the user's space fixes it, or else at its default."""
+    base = {name: param.default for name, param in family_of(spec, model).params.items()}
+    for name, domain in given_space(spec, model).items():
+        base[name] = base[name] if isinstance(domain, Range | tuple) else domain
+    return [
+        base | _by_main_name(spec, model, given, ("first", i), lambda param, value: param.check(value))
+        for i, given in enumerate(spec.models[model].first)
+    ]
 
 
 def grid_values(domain: Domain) -> range | tuple[Any, ...]:
@@ -71,9 +113,15 @@ def grid_values(domain: Domain) -> range | tuple[Any, ...]:
 
 
 def full_space(spec: Spec, model: str, shape: Shape) -> Space:
-    """Every parameter: as given, else as built in (not for a grid), else at its default."""
-    family, given = FAMILIES[model], given_space(spec, model)
-    built_in = {} if spec.search.method == "grid" else family.space(shape)
-    replaced = {name for key in given for name in family.replaces.get(key, ())}
+    """Every parameter, the user's first: as given, else as built in, else at its default.
+
+    A grid has no built-in space, and a greedy search has one only if the user gave nothing to search.
+    """
+    family, given, method = family_of(spec, model), given_space(spec, model), spec.search.method
+    searches = any(isinstance(domain, Range | tuple) for domain in given.values())
+    built_in = {} if method == "grid" or (method == "greedy" and searches) else family.space(shape)
+    for key in given if built_in else ():
+        built_in |= family.widens.get(key, {}) if given[key] != "none" else dict.fromkeys(family.widens.get(key, ()))
+        built_in |= dict.fromkeys(family.replaces.get(key, ()))
     defaults: Space = {name: param.default for name, param in family.params.items()}
-    return defaults | {name: domain for name, domain in built_in.items() if name not in replaced} | given
+    return given | defaults | {name: domain for name, domain in built_in.items() if domain is not None} | given

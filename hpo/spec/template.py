@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpo.data.prepare import Prepared
 from hpo.metrics import METRICS
-from trainers import FAMILIES
+from hpo.spec.spaces import family_of
 from trainers.space import Domain, Range
 
 
@@ -32,17 +32,22 @@ def sweep_file(prepared: Prepared, folder: Path) -> str:
     if not schema.labels and "target_transform" not in data:
         lines.append("  # target_transform: log  # for long-tailed targets; scores stay in the original units")
     lines += [f"task: {spec.task}", f"metric: {spec.metric}  # {metrics}", f"seed: {spec.seed}", "validation:"]
-    lines.append(f"  folds: {len(prepared.table.folds)}" if len(prepared.table.folds) > 1 else "  # folds: 5")
+    lines += [f"  {key}: {_yaml(value)}" for key, value in spec.validation.model_dump(exclude_defaults=True).items()]
+    if not spec.validation.method:
+        lines.append("  # method: group  # or time, with `column: NAME`; or repeated_kfold, split, leave_one_out")
+        lines += ["  # folds: 5"] * (not spec.validation.folds)
     lines += ["  # holdout: 0.2  # rows kept aside and scored at the end", "budget:  # whichever ends first"]
     lines.append(f"  time: {spec.seconds:g}s" if spec.seconds else "  # time: 10m")
     lines.append(f"  trials: {spec.budget.trials}" if spec.budget.trials else "  # trials: 200")
+    lines.append(f"search: {{method: {spec.search.method}}}  # tpe, gp, random, grid or greedy")
     lines.append(
         "models:  # the built-in spaces for this table. Uncomment a key to change it; a single value fixes it."
     )
     for model in spec.models:
         lines += [f"  {model}:", "    space:"]
         lines += [
-            f"      # {name}: {_domain(domain)}" for name, domain in FAMILIES[model].space(prepared.shape).items()
+            f"      # {name}: {_domain(domain)}"
+            for name, domain in family_of(spec, model).space(prepared.shape).items()
         ]
     return "\n".join(lines) + "\n"
 

@@ -12,11 +12,10 @@ from filelock import FileLock
 
 from hpo.errors import HpoError, InputError
 from hpo.settings import Settings, redact, sqlite_path
+from hpo.stores.records import MAX_RETRIES
 
 if TYPE_CHECKING:
     import optuna
-
-MAX_RETRIES = 2  # a configuration that kills its worker is tried three times in all
 
 
 class OutageError(HpoError):
@@ -59,6 +58,7 @@ class Database:
 
     @cached_property
     def optuna(self) -> "optuna.storages.RDBStorage":
+        """For the commands' own processes, whose logging it quietens."""
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -1,6 +1,7 @@
 """A sweep's files on this machine: its table, and each trial's output until MLflow has it.
 
     HOME/work/owner                   names this folder among the homes that share a sweep
+    HOME/work/KEY/trust.json          the code that whoever ran or submitted the sweep here named
     HOME/work/KEY/table/              the arrays, and schema.json
     HOME/work/KEY/trials/ID/          curves.json, predictions.safetensors, checkpoint/
 
@@ -8,10 +9,13 @@ Anything missing is fetched from MLflow.
 """
 
 import hashlib
+import json
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,10 +24,14 @@ from filelock import FileLock
 from safetensors.numpy import load_file
 
 from hpo.data.table import Table
-from hpo.errors import HpoError
+from hpo.errors import HpoError, InputError
+from hpo.metrics import Scorer, function_path
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Trial
+from hpo.trust import Trust
+from hpo.work.aside import call_aside
 from hpo.work.trial import CHECKPOINT, PREDICTIONS
+from trainers import pipeline
 from trainers.watch import Array
 
 if TYPE_CHECKING:
@@ -34,6 +42,14 @@ def data_hash(table: Table, schema: "Schema") -> str:
     """The same for any file that reads to the same table, whatever its set-aside columns hold."""
     meaning = [(column.name, column.levels, column.offset) for column in schema.used], schema.labels
     return hashlib.sha256(f"{table.digest()}{meaning}".encode()).hexdigest()
+
+
+def _download(*arguments: object) -> Path:
+    """Importing MLflow changes a process's logging and environment, and this one may be a user's notebook."""
+    name = "hpo.stores.client"
+    return Path(
+        sys.modules[name].download(*arguments) if name in sys.modules else call_aside(f"{name}:download", *arguments)
+    )
 
 
 class Files:
@@ -50,6 +66,25 @@ class Files:
             if not path.exists() or not path.read_text():
                 path.write_text(uuid.uuid4().hex[:12])
         return path.read_text()
+
+    def save_trust(self, trust: Trust) -> None:
+        if trust.modules:
+            (self.root / "trust.json").write_text(
+                json.dumps(asdict(replace(trust | self._saved_trust(), closed=False)))
+            )
+
+    def _saved_trust(self) -> Trust:
+        return Trust(**json.loads(path.read_text())) if (path := self.root / "trust.json").exists() else Trust()
+
+    @property
+    def trust(self) -> Trust:
+        given = self._settings.trust
+        return given if given.closed else given | self._saved_trust()
+
+    @property
+    def scorer(self) -> Scorer:
+        self.trust.require([function_path(metric := self._ledger.sweep.metric)])
+        return Scorer(metric, self.schema.transform)
 
     def trial_folder(self, trial_id: int) -> Path:
         return self.root / "trials" / str(trial_id)
@@ -86,9 +121,19 @@ class Files:
         return load_file(self._fetch(trial.run_id, PREDICTIONS, self.trial_folder(trial.id) / PREDICTIONS))
 
     def checkpoint(self, trial: Trial) -> Path:
-        if trial.run_id is None:
-            return self._fetch(None, CHECKPOINT, self.trial_folder(trial.id) / CHECKPOINT)
-        return self._fetch(trial.run_id, CHECKPOINT, self.root / "checkpoints" / str(trial.id))
+        """One that this version can load, with code that is allowed here."""
+        if trial.dropped:
+            raise InputError(f"`hpo gc` has dropped the checkpoint of {trial.name}.")
+        place = self.fetched_checkpoint(trial) if trial.run_id else self.trial_folder(trial.id) / CHECKPOINT
+        try:
+            label = pipeline.read_label(folder := self._fetch(trial.run_id, CHECKPOINT, place))
+        except pipeline.NewerFormatError as error:
+            raise InputError(str(error)) from None
+        self.trust.require([label.family.partition(":")[2]])
+        return folder
+
+    def fetched_checkpoint(self, trial: Trial) -> Path:
+        return self.root / "checkpoints" / str(trial.id)
 
     def _sweep_run(self) -> str | None:
         return runs.sweep if (runs := self._ledger.runs) else None
@@ -104,9 +149,7 @@ class Files:
             if in_place:
                 return stored
             return self._provide(target, lambda scratch: Path(shutil.copytree(stored, scratch / "copy")))
-        from hpo.stores.tracker import download
-
-        return self._provide(target, lambda scratch: download(self._settings, run_id, artifact, scratch))
+        return self._provide(target, lambda scratch: _download(self._settings, run_id, artifact, scratch))
 
     def _provide(self, target: Path, make: Callable[[Path], Path]) -> Path:
         """Others see `target` whole or not at all."""

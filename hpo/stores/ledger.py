@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, ValidationError
 
 from hpo.errors import InputError, hint
-from hpo.metrics import METRICS, as_loss
+from hpo.metrics import as_loss, find_metric
 from hpo.stores.database import Database
 from hpo.stores.records import FORMAT, Clock, Presence, Record, Result, Runs, State, Sweep, Trial
 
@@ -206,13 +206,19 @@ class Ledger:
         import optuna
 
         directions = optuna.study.StudyDirection
-        direction = directions.MAXIMIZE if METRICS[sweep.metric].maximise else directions.MINIMIZE
+        direction = directions.MAXIMIZE if find_metric(sweep.metric).maximise else directions.MINIMIZE
         with self.database.translated():
             for model in sweep.spec.models:
                 name, storage = f"{self.name}/{model}", self.database.optuna
                 study = optuna.create_study(storage=storage, study_name=name, direction=direction, load_if_exists=True)
                 study.set_metric_names([sweep.metric])
                 study.set_user_attr("space", sweep.spec.models[model].space or "built-in")
+
+    def delete_studies(self) -> None:
+        """The oldest last: while it is there, so is the sweep, and deleting can be tried again."""
+        with self.database.translated():
+            for study in sorted(self.studies.values(), reverse=True):
+                self.database.optuna.delete_study(study)
 
     def add_trial(self, model: str, record: Record, searched: Mapping[str, tuple[float, str]]) -> int:
         """Start a trial. `searched` holds Optuna's internal value and distribution for each searched parameter."""

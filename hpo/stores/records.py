@@ -5,10 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from hpo.results.recipe import Recipe
 from hpo.spec.types import Spec
 
 FORMAT = 1
+MAX_RETRIES = 2  # a configuration that kills its worker is tried three times in all
 State = Literal["complete", "pruned", "failed", "running", "waiting"]
+Fault = Literal["memory", "context", "death"]  # what befell a trial's card or its process
 
 
 class Sweep(BaseModel, frozen=True):
@@ -18,6 +21,7 @@ class Sweep(BaseModel, frozen=True):
     data_hash: str
     n_rows: int
     n_folds: int
+    baseline: float | None  # the score of a constant
     versions: dict[str, str]
 
     @property
@@ -68,17 +72,21 @@ class Record(BaseModel, frozen=True):
     owner: str  # the home folder that holds its files until they are in MLflow
     started: float
     cost: float  # the family's uncalibrated estimate
-    start: int | None = None  # its place among the family's first configurations
+    start: int | None = None  # its place among the family's first configurations; -1 for the user's
     ended: float | None = None
     seconds: float = 0.0
     score: float | None = None
     fold_scores: list[float | None] = []
+    train_score: float | None = None
     stages: list[float | None] = []
     device: str = ""
+    peak_bytes: int | None = None
     shrunk: bool = False
     reason: str = ""
     traceback: str = ""
+    fault: Fault | None = None
     run_id: str | None = None
+    dropped: bool = False  # `hpo gc` took its checkpoint
 
 
 class Trial(Record, frozen=True):
@@ -104,14 +112,6 @@ class Interval(BaseModel, frozen=True):
     score: float
     low: float
     high: float
-
-
-class Recipe(BaseModel, frozen=True):
-    """How to turn trials' predictions into one."""
-
-    members: dict[int, float]  # trial id -> weight
-    sharpness: float = 1.0  # probabilities are raised to this power
-    class_weights: list[float] | None = None
 
 
 class Result(BaseModel, frozen=True):

@@ -1,4 +1,4 @@
-"""Everything that talks to MLflow. `publish` runs in a process of its own, off the training path.
+"""Bring MLflow up to date with a sweep. `publish` runs in a process of its own, off the training path.
 
 It can be stopped at any point and run again: a run is found by its tag before another is made, a batch is
 sent again with its original timestamps, and a trial is linked to its run only once the run is whole.
@@ -6,89 +6,33 @@ sent again with its original timestamps, and a trial is linked to its run only o
 
 import json
 import math
-import os
 import shutil
 import sqlite3
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from functools import cache, lru_cache
-from pathlib import Path
+from typing import Any
 
-import sqlalchemy
 from filelock import FileLock
 
 from hpo.errors import HpoError
-from hpo.settings import MLFLOW_ENVIRONMENT, Settings, redact, sqlite_path
-
-os.environ.update(MLFLOW_ENVIRONMENT)  # read when MLflow is imported
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-os.environ.setdefault("MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT", "120")
-
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
-from mlflow.exceptions import MlflowException
-
-from hpo.results.summary import summarise
-from hpo.stores.database import Database
+from hpo.results.summary import answer, summarise
+from hpo.settings import Settings, redact, sqlite_path
+from hpo.stores import registry
+from hpo.stores.client import MlflowClient, MlflowException, connected, database, mlflow
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Runs, Trial
+from hpo.trust import NotAllowedError
 from hpo.work.trial import CHECKPOINT, CURVES, PREDICTIONS
 
-_SCRATCH = ".new-mlflow-"
+Metric, Param, RunTag = mlflow.entities.Metric, mlflow.entities.Param, mlflow.entities.RunTag
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}  # MLflow has no status for pruned
-
-
-@contextmanager
-def _client(settings: Settings) -> Iterator[MlflowClient]:
-    try:
-        yield _connect(settings)
-    except (MlflowException, OSError, sqlite3.Error) as error:
-        raise HpoError(redact(f"Cannot use MLflow at {settings.tracking}: {error}")[:600]) from None
-
-
-@cache
-def _connect(settings: Settings) -> MlflowClient:
-    if not settings.tracking_server:
-        with _database(settings).exclusive("mlflow schema"):
-            if (path := sqlite_path(settings.tracking)) and not path.exists():
-                _create_sqlite(path)
-            return MlflowClient(settings.tracking)
-    return MlflowClient(settings.tracking)
-
-
-def _create_sqlite(path: Path) -> None:
-    """Under another name first: MLflow cannot recover from a half-made schema."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=_SCRATCH) as scratch:
-        new, here = Path(scratch, "mlflow.db"), Path.cwd()
-        os.chdir(scratch)  # MLflow makes ./mlruns as it starts
-        try:
-            MlflowClient(f"sqlite:///{new}").search_experiments()
-        finally:
-            os.chdir(here)
-        with closing(sqlite3.connect(new)) as source, closing(sqlite3.connect(copy := new.with_name("copy"))) as target:
-            source.backup(target)
-            target.execute("UPDATE experiments SET artifact_location = ?", [(path.parent / "artifacts/0").as_uri()])
-            target.commit()
-            target.execute("PRAGMA journal_mode=WAL")
-        copy.rename(path)
-
-
-def download(settings: Settings, run_id: str, artifact: str, folder: Path) -> Path:
-    with _client(settings) as client:
-        return Path(client.download_artifacts(run_id, artifact, str(folder)))
-
-
-@cache
-def _database(settings: Settings) -> Database:
-    return Database(settings)
 
 
 @lru_cache(maxsize=32)
 def _ledger(settings: Settings, name: str, key: str) -> Ledger:
-    return Ledger(_database(settings), name)
+    return Ledger(database(settings), name)
 
 
 def publish_all(settings: Settings, sweeps: Mapping[str, str]) -> None:
@@ -107,14 +51,14 @@ def publish(settings: Settings, name: str, key: str) -> None:
     """Bring MLflow up to date with the sweep, and with the finished trials whose files this home holds."""
     ledger = _ledger(settings, name, key).refresh()
     files = Files(ledger)
-    with _client(settings) as client:
+    with connected(settings) as client:
         if (runs := _open_sweep(client, ledger, files)) is None:
             return
         with FileLock(files.root / "publish.lock"):
             for trial in ledger.refresh().unpublished(files.owner):
                 if trial.model in runs.studies:
                     _publish_trial(client, ledger, files, runs, trial)
-        _publish_result(client, ledger, runs)
+        _publish_result(client, ledger, files, runs)
 
 
 @cache
@@ -190,7 +134,7 @@ def _run(
     return str(run.info.run_id)
 
 
-def _params(values: Mapping[str, object]) -> list[Param]:
+def _params(values: Mapping[str, object]) -> list[Any]:
     return [Param(name, str(value)) for name, value in values.items()]
 
 
@@ -203,7 +147,8 @@ def _publish_trial(client: MlflowClient, ledger: Ledger, files: Files, runs: Run
     key = f"{ledger.sweep.key}/{trial.name}"
     run = _run(client, runs.experiment, key, trial.name, tags, look=attempted, start=int(trial.started * 1000))
 
-    values = {"score": trial.score, "seconds": trial.seconds}
+    values = {"score": trial.score, "train_score": trial.train_score, "seconds": trial.seconds}
+    values["peak_megabytes"] = trial.peak_bytes and trial.peak_bytes / 2**20
     values |= {f"fold{k}/score": score for k, score in enumerate(trial.fold_scores)}
     points = [Metric(name, value, ended, 0) for name, value in values.items() if value is not None]
     if trial.ended and (folder / CURVES).exists():
@@ -230,7 +175,7 @@ def _publish_trial(client: MlflowClient, ledger: Ledger, files: Files, runs: Run
     shutil.rmtree(folder / CHECKPOINT if trial.state == "complete" else folder, ignore_errors=True)
 
 
-def _publish_result(client: MlflowClient, ledger: Ledger, runs: Runs) -> None:
+def _publish_result(client: MlflowClient, ledger: Ledger, files: Files, runs: Runs) -> None:
     if (result := ledger.refresh().result) is None or result.published:
         return
     step, ended = result.n_complete, int(max(trial.ended or 0 for trial in ledger.ranked()) * 1000)
@@ -244,29 +189,17 @@ def _publish_result(client: MlflowClient, ledger: Ledger, runs: Runs) -> None:
         for name, interval in intervals.items()
         for part, value in interval or ()
     ]
-    client.log_batch(runs.sweep, points)
+    summary = summarise(ledger)
+    client.log_batch(runs.sweep, points, tags=[RunTag("mlflow.note.content", answer(summary))])
+    # Logging copies the users' code that the model runs. Where that is not allowed, `hpo export` can do it later.
+    with suppress(NotAllowedError), ledger.database.exclusive(f"model {ledger.name}"):
+        registry.log_model(client, ledger, files, result.recipe)
     for run in (runs.sweep, *runs.studies.values()):
         client.set_terminated(run)
-    client.log_text(runs.sweep, json.dumps(summarise(ledger), indent=2), "summary.json")
+    client.log_text(runs.sweep, json.dumps(summary, indent=2), "summary.json")
     if path := sqlite_path(ledger.database.settings.tracking):  # so that a copy of the one file is whole
         with closing(sqlite3.connect(path)) as connection:
             connection.execute("PRAGMA wal_checkpoint")
     with ledger.locked():
         if ledger.result == result:
             ledger.put("result", result.model_copy(update={"published": True}))
-
-
-def warm_up() -> None:
-    """Prepare a process that does nothing but publish."""
-
-    def skip_flushes(connection: object, _: object) -> None:
-        # With a write-ahead log this cannot corrupt the file, and MLflow commits many times for each run.
-        if isinstance(connection, sqlite3.Connection):
-            _, _, path = connection.execute("PRAGMA database_list").fetchone()
-            if Path(path).parent.name.startswith(_SCRATCH):
-                connection.execute("PRAGMA synchronous=OFF")
-                connection.execute("PRAGMA journal_mode=MEMORY")
-            elif connection.execute("PRAGMA journal_mode").fetchone() == ("wal",):
-                connection.execute("PRAGMA synchronous=NORMAL")
-
-    sqlalchemy.event.listen(sqlalchemy.Engine, "connect", skip_flushes)

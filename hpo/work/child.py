@@ -6,10 +6,13 @@
 import gc
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -23,19 +26,26 @@ class DiedError(HpoError):
     """The process ended without an answer."""
 
 
-class Child:
-    def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-            stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | _ENVIRONMENT,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
+def spawn(n_lanes: int = 1, *, path: Sequence[str] = ()) -> list["Child"]:
+    """One process. Each lane is a thread in it that runs its own calls, and all of them end together."""
+    pipes = [Pipe() for _ in range(n_lanes)]
+    numbers = [theirs.fileno() for _, theirs in pipes]
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, *map(str, numbers)],
+        stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
+        stdout=subprocess.DEVNULL,
+        pass_fds=numbers,
+        env=os.environ | _ENVIRONMENT | ({"PYTHONPATH": os.pathsep.join(path)} if path else {}),
+        start_new_session=True,  # Ctrl-C is the parent's to handle
+    )
+    for _, theirs in pipes:
         theirs.close()
-        self.busy = False
+    return [Child(ours, process) for ours, _ in pipes]
+
+
+class Child:
+    def __init__(self, connection: "Connection[Any, Any]", process: "subprocess.Popen[bytes]") -> None:
+        self.connection, self._process, self.busy = connection, process, False
 
     def call(self, function: str, *arguments: object) -> None:
         """Start `module:function`. The caller need not import it."""
@@ -62,6 +72,13 @@ class Child:
             raise answer
         return answer
 
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def interrupt(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+
     def kill(self) -> None:
         self.busy = False
         with self._process:
@@ -69,27 +86,39 @@ class Child:
         self.connection.close()
 
 
+def preload(module: str) -> None:
+    pkgutil.resolve_name(module)
+
+
 def _exit_with_parent() -> None:
     os.read(0, 1)
     os._exit(1)
 
 
-def _serve(connection: Connection) -> None:
-    gc.set_threshold(100_000)  # collecting in the middle of big imports slows them by a fifth
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    while True:
-        function, arguments = connection.recv()
-        try:
-            answer = pkgutil.resolve_name(function)(*arguments)
-        except HpoError as error:
-            answer = error
-        except Exception:
-            answer = HpoError(traceback.format_exc())
-        connection.send(answer)
+def _serve(number: str) -> None:
+    connection: Connection[Any, Any] = Connection(int(number))
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        while True:
+            function, arguments = connection.recv()
+            try:
+                answer = pkgutil.resolve_name(function)(*arguments)
+            except HpoError as error:
+                answer = error
+            except Exception:
+                answer = HpoError(traceback.format_exc())
+            connection.send(answer)
+
+
+def _lane(number: str) -> None:
+    try:
+        _serve(number)
+    finally:
+        os._exit(1)  # also if a user's code calls exit in a thread
 
 
 if __name__ == "__main__":
-    try:
-        _serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        os._exit(1)
+    gc.set_threshold(100_000)  # collecting in the middle of big imports slows them by a fifth
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    for other in sys.argv[2:]:
+        threading.Thread(target=_lane, args=[other], daemon=True).start()
+    _lane(sys.argv[1])

@@ -12,7 +12,7 @@ from hpo.search.study import Proposal, trial_seed
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Lease, Record, Trial
-from hpo.work.crew import Claim, Crew
+from hpo.work.crew import Claim, Crew, Slot
 from hpo.work.trial import Job, Outcome
 
 _OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
@@ -39,15 +39,36 @@ class Duty:
     def has_table(self) -> bool:
         return self.files.table_folder.exists() or self.ledger.runs is not None
 
-    def claim(self) -> tuple[Claim, Job] | None:
+    @property
+    def refused(self) -> dict[str, str]:
+        """The models whose code this worker may not import, with their paths."""
+        return {
+            name: str(m.path)
+            for name, m in self.ledger.sweep.spec.models.items()
+            if not self.files.trust.allows(m.path)
+        }
+
+    def _models_for(self, slot: Slot) -> set[str]:
+        planner, crew = self.planner, self._crew
+        studies = [
+            s for s in planner.open_studies() if s.model in (crew.models or [s.model]) and s.model not in self.refused
+        ]
+        gaining = {study.model for study in studies if study.family.gains_from_gpu(planner.shape)}
+        if not slot.has_core:
+            return gaining
+        return {study.model for study in studies} - (gaining if slot.host.device == "cpu" != crew.device else set())
+
+    def claim(self, slot: Slot) -> tuple[Claim, Job] | None:
         ledger, crew, owner = self.ledger, self._crew, self.files.owner
-        if not any(study.model in crew.models for study in self.planner.open_studies()):
+        if not self._models_for(slot):
             return None
         with ledger.locked():
             planner, now = self.planner, time.time()
-            # Alone, a GPU worker must take every model. Beside CPU workers, it leaves them the rest.
-            prefer_gpu = crew.device == "cuda" and any(other.device != "cuda" for other in ledger.workers.values())
-            if (chosen := planner.choose(crew.models, prefer_gpu)) is None:
+            # Alone, a GPU's core must take every model. Beside CPU workers, it leaves them the rest.
+            devices = [*(other.device for other in ledger.workers.values()), *(host.device for host in crew.hosts)]
+            if (
+                chosen := planner.choose(self._models_for(slot), slot.host.device != "cpu" and "cpu" in devices)
+            ) is None:
                 return None
             study, allowance = planner.studies[chosen.model], planner.allowance(chosen.model)
             if (clock := ledger.clock).seconds and not clock.deadline:
@@ -61,21 +82,22 @@ class Duty:
                 trial_id = chosen.id
         trial_time = planner.spec.budget.trial_time or math.inf
         max_seconds = min(trial_time * 0.9, allowance * (_OVERRUN if chosen.cost * study.pace <= allowance else 1))
-        job = self._job(planner, ledger.trials[trial_id], max_seconds)
+        job = self._job(planner, ledger.trials[trial_id], max_seconds, slot.host.device)
         return Claim(ledger.name, trial_id, now, now + trial_time + _LOADING_SECONDS), job
 
-    def _job(self, planner: Planner, trial: Trial, max_seconds: float) -> Job:
+    def _job(self, planner: Planner, trial: Trial, max_seconds: float, device: str) -> Job:
         study = planner.studies[trial.model]
         return Job(
             table=self.files.table_folder,
             shape=planner.shape,
             scorer=planner.scorer,
             folder=self.files.trial_folder(trial.id),
-            model=trial.model,
-            # A waiting trial comes from the database, and may pass only declared parameters to a library.
-            params={name: trial.params.get(name, param.default) for name, param in study.family.params.items()},
+            family=planner.spec.family_key(trial.model),
+            params=study.completed(trial.params),
+            candidates=planner.candidates,
+            trust=self.files.trust,
             seed=trial_seed(planner.spec.seed, trial.model, trial.number),
-            device=self._crew.device,
+            device=device if study.family.gains_from_gpu(planner.shape) else "cpu",
             n_threads=self._crew.n_threads if planner.shape.n_rows >= _MIN_ROWS_FOR_THREADS else 1,
             deadline=time.time() + planner.seconds_left(),
             max_seconds=max_seconds,
@@ -88,8 +110,12 @@ class Duty:
         mine = trial and trial.state == "running" and (trial.worker, trial.started) == (self._worker, claim.started)
         return trial if mine else None
 
-    def record(self, claim: Claim, outcome: Outcome, *, retry: bool) -> None:
+    def record(self, claim: Claim, outcome: Outcome) -> None:
+        if outcome.state == "waiting":
+            self.hand_back(claim)
+            return
         details = asdict(outcome)
+        retry = outcome.fault in ("context", "death")
         with self.ledger.locked():
             if trial := self._holds(claim):
                 record = trial.model_copy(update=details | {"ended": time.time()})

@@ -14,15 +14,14 @@ from hpo.settings import Settings
 from hpo.stores.database import Database
 from hpo.work.crew import Crew
 from hpo.work.worker import Worker
-from trainers import FAMILIES
 
 # The returned check raises if every worker has failed.
 Launch = Callable[[Settings, str], Callable[[], None]]
 
 
 def _serve(settings: Settings, name: str, device: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch, Crew(1, device, list(FAMILIES)) as crew:
-        crew.check_device()
+    with tempfile.TemporaryDirectory() as scratch, Crew(None, device, None, settings.trust, n_cores=1) as crew:
+        crew.find_gpus()
         # Without an MLflow server the artifacts are files in the home, so the nodes must share it.
         settings = replace(settings, home=Path(scratch)) if settings.tracking_server else settings
         Worker(Database(settings), crew, name, lambda message: print(message, file=sys.stderr)).run()
@@ -43,7 +42,9 @@ def cluster(address: str, n_workers: int | None, device: str) -> Iterator[Launch
 
     def launch(settings: Settings, name: str) -> Callable[[], None]:
         task = ray.remote(num_cpus=1, num_gpus=int(device == "cuda"), max_retries=-1)(_serve)
-        tasks = [task.remote(settings, name, device) for _ in range(n_workers or capacity)]
+        tasks = [
+            task.remote(settings, name, "cuda" if device == "cuda" else "cpu") for _ in range(n_workers or capacity)
+        ]
 
         def check() -> None:
             ended, _ = ray.wait(tasks, num_returns=len(tasks), timeout=0)

@@ -6,8 +6,10 @@ import json
 import math
 import shutil
 import sys
+import threading
 import time
 import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -17,15 +19,19 @@ import numpy as np
 from safetensors.numpy import save
 
 from hpo.data.table import Table
-from hpo.errors import HpoError, InputError
-from hpo.metrics import Scorer, as_loss
-from trainers import FAMILIES
+from hpo.errors import HpoError
+from hpo.metrics import Scorer, as_loss, function_path
+from hpo.trust import Trust
+from trainers import devices, find_family, pipeline
 from trainers.contract import Problem, PrunedError, Shape, Training
+from trainers.selection import Candidates
 from trainers.space import Params
-from trainers.watch import Watch
+from trainers.watch import Array, Watch, take
 
 CHECKPOINT, CURVES, PREDICTIONS = "checkpoint", "curves.json", "predictions.safetensors"
 _CURVE_POINTS = 16  # MLflow takes about 0.1 ms for each
+_MAX_CURVES = 10  # folds
+_importing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,10 @@ class Job:
     shape: Shape
     scorer: Scorer
     folder: Path
-    model: str
+    family: str
     params: Params
+    candidates: Candidates
+    trust: Trust
     seed: int
     device: str
     n_threads: int
@@ -46,49 +54,52 @@ class Job:
 
 @dataclass
 class Outcome:
-    state: Literal["complete", "pruned", "failed"]
+    state: Literal[
+        "complete", "pruned", "failed", "waiting"
+    ]  # waiting: it should run again, through no fault of its own
     reason: str = ""
     traceback: str = ""
     seconds: float = 0.0
     score: float | None = None
     fold_scores: list[float | None] = field(default_factory=list)
     stages: list[float | None] = field(default_factory=list)
+    train_score: float | None = None
     device: str = ""
+    peak_bytes: int | None = None
     shrunk: bool = False
+    fault: Literal["memory", "context", "death"] | None = None  # what befell its card or its process
 
 
-def import_family(model: str) -> None:
-    """The boosters import scikit-learn and pandas if they can, for wrappers that are not used here.
-    That takes over a second, so those two are hidden meanwhile, unless they are loaded already.
+def import_lean(modules: Sequence[str], trust: Trust) -> None:
+    """The boosters import scikit-learn and pandas if they can, for wrappers that only users' own models use.
+    That takes over a second, so where there are none, those two are hidden meanwhile unless they are loaded already.
     """
-    hidden = [name for name in ("sklearn", "pandas") if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        for module in FAMILIES[model].modules:
-            importlib.import_module(module)
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-
-
-def require_cuda() -> None:
-    import torch
-
-    if not torch.cuda.is_available():
-        raise InputError(f"--device cuda: PyTorch {torch.__version__} finds no usable GPU. Use --device cpu or auto.")
+    with _importing:
+        for module in modules:
+            lean = module in ("lightgbm", "xgboost") and not trust.modules
+            hidden = [name for name in ("sklearn", "pandas") if lean and name not in sys.modules]
+            sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+            try:
+                importlib.import_module(module)
+            finally:
+                for name in hidden:
+                    del sys.modules[name]
 
 
 @lru_cache(maxsize=2)
-def _open(folder: Path, shape: Shape, scorer: Scorer) -> tuple[Table, Problem]:
+def _open(folder: Path) -> tuple[Table, Callable[..., Problem]]:
     table = Table.load(folder)
-    return table, table.problem(shape, scorer)
+    return table, lru_cache(maxsize=2)(table.problem)
 
 
 def run_trial(job: Job) -> Outcome:
     outcome, training, started = Outcome("complete"), None, time.time()
     try:
-        import_family(job.model)
-        table, problem = _open(job.table, job.shape, job.scorer)
+        job.trust.require([job.family.partition(":")[2], function_path(job.scorer.name)])
+        import_lean((family := find_family(job.family)).modules, job.trust)
+        devices.reset_peak()
+        table, make_problem = _open(job.table)
+        problem = make_problem(job.shape, job.scorer, stops_early=family.stops_early)
         shutil.rmtree(job.folder, ignore_errors=True)
         (job.folder / CHECKPOINT).mkdir(parents=True)
         started = time.time()
@@ -102,7 +113,7 @@ def run_trial(job: Job) -> Outcome:
         try:
             _train(job, table, training, outcome)
         finally:
-            _save_curves(job.folder, training.watches)
+            (job.folder / CURVES).write_text(json.dumps(_curves(training.watches)))
     except PrunedError as error:
         outcome.state, outcome.reason = "pruned", str(error)
     except Exception as error:
@@ -111,62 +122,75 @@ def run_trial(job: Job) -> Outcome:
             raise HpoError(f"The disk that holds {job.folder} is full. Free some space and run again.") from None
         outcome.state, outcome.reason = "failed", f"{type(error).__name__}: {error}"[:500]
         outcome.traceback = traceback.format_exc()[-20_000:]
+        outcome.fault = None if job.device == "cpu" else devices.fault(error)
     if outcome.state != "complete":
-        outcome.score = None
+        outcome.score = outcome.train_score = None
     if training:
         outcome.device, outcome.shrunk = training.device, training.shrunk
+        outcome.peak_bytes = devices.peak_bytes() if training.device == "cpu" else training.peak_bytes
     outcome.seconds = time.time() - started
     return outcome
 
 
-def _train(job: Job, table: Table, training: Training, outcome: Outcome) -> None:
-    scores: dict[tuple[int, int], float | None] = {}
+def _mean(scores: Sequence[float | None]) -> float | None:
+    defined = [score for score in scores if score is not None]  # a fold may hold one class only
+    return float(np.mean(defined)) if defined else None
 
-    def fold_score(k: int, watch: Watch) -> float | None:
-        if (k, watch.best_step) not in scores:
-            score = job.scorer.score(table.y[table.folds[k].valid], watch.predictions)
-            scores[k, watch.best_step] = score if math.isfinite(score) else None
-        return scores[k, watch.best_step]
+
+def _train(job: Job, table: Table, training: Training, outcome: Outcome) -> None:
+    watches, fold_scores = training.watches, dict[tuple[int, int], float | None]()
+
+    def score(rows: Array, predictions: Array) -> float | None:
+        found = job.scorer.score(table.y[rows], predictions, take(training.problem.weights, rows))
+        return found if math.isfinite(found) else None
 
     def measure() -> float | None:
-        outcome.fold_scores = [fold_score(k, watch) for k, watch in enumerate(training.watches) if watch.best_step]
-        defined = [score for score in outcome.fold_scores if score is not None]  # a fold may hold one class only
-        return float(np.mean(defined)) if defined else None
+        begun = [(k, watch.best_step) for k, watch in enumerate(watches) if watch.best_step]
+        for k, step in set(begun) - fold_scores.keys():
+            fold_scores[k, step] = score(table.folds[k].valid, watches[k].predictions)
+        outcome.fold_scores = [fold_scores[key] for key in begun]
+        return _mean(outcome.fold_scores)
 
     def on_stage(prunable: bool) -> None:
         stage = len(outcome.stages)
-        outcome.stages.append(score := measure())
+        outcome.stages.append(now := measure())
         if (
             prunable
-            and score is not None
+            and now is not None
             and stage < len(job.limits)
-            and as_loss(job.scorer.name, score) > job.limits[stage]
+            and as_loss(job.scorer.name, now) > job.limits[stage]
         ):
             raise PrunedError(f"behind the leaders at stage {stage}")
 
-    training.on_stage = on_stage
+    if not table.pooled:
+        training.on_stage = on_stage
     with np.errstate(over="ignore", invalid="ignore"):
-        FAMILIES[job.model].fit(training)
-        outcome.score = measure()
-    if outcome.score is None or not all(watch.best_step for watch in training.watches):
+        pipeline.fit(job.family, training, job.candidates)
+        if finished := all(watch.best_step for watch in watches):
+            out_of_fold = table.out_of_fold([watch.predictions for watch in watches])
+            outcome.score = score(table.validated, out_of_fold) if table.pooled else measure()
+            outcome.train_score = _mean([score(w.train_rows, w.train_predictions) for w in watches[:_MAX_CURVES]])
+    if not finished or outcome.score is None:
         raise ValueError(f"{job.scorer.name} is undefined on these folds")
-    kind = np.float32 if job.shape.n_classes else np.float64
-    arrays = {
-        "out_of_fold": table.out_of_fold([watch.predictions for watch in training.watches]),
-        "crossfit": table.out_of_fold([watch.crossfit for watch in training.watches]),
-    }
+    if len(table.delivered) < len(watches):
+        pipeline.keep_folds(training.folder, table.delivered)
+    arrays = {"out_of_fold": out_of_fold, "crossfit": table.out_of_fold([watch.crossfit for watch in watches])}
     if len(table.test_y):
-        arrays["test"] = FAMILIES[job.model].load(training.folder)(table.test_x)
-    (job.folder / PREDICTIONS).write_bytes(save({name: np.ascontiguousarray(a, kind) for name, a in arrays.items()}))
+        arrays["test"] = pipeline.load(training.folder)(table.test_x)
+    arrays = {
+        name: np.ascontiguousarray(a, np.float32 if job.shape.n_classes else np.float64) for name, a in arrays.items()
+    }
+    curves = {name: np.array(curve, np.float64) for name, curve in _curves(watches).items()}
+    (job.folder / PREDICTIONS).write_bytes(save(arrays | curves))
 
 
-def _save_curves(folder: Path, watches: list[Watch]) -> None:
+def _curves(watches: list[Watch]) -> dict[str, list[tuple[int, float]]]:
     curves = {}
-    for k, watch in enumerate(watches):
+    for k, watch in enumerate(watches[:_MAX_CURVES]):
         for name, curve in (("train", watch.train_curve), ("valid", watch.valid_curve)):
             steps = list(curve)
             kept = {
                 steps[i] for i in np.linspace(0, len(steps) - 1, min(len(steps), _CURVE_POINTS)).round().astype(int)
             }
             curves[f"fold{k}/{name}_loss"] = [(s, curve[s]) for s in steps if s in kept or s == watch.best_step]
-    (folder / CURVES).write_text(json.dumps(curves))
+    return curves

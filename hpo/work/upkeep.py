@@ -8,7 +8,7 @@ from contextlib import suppress
 from hpo.errors import HpoError
 from hpo.settings import Settings
 from hpo.stores.records import Presence
-from hpo.work.child import Child, DiedError
+from hpo.work.child import DiedError, spawn
 from hpo.work.crew import Crew
 from hpo.work.duty import Duty
 
@@ -91,7 +91,7 @@ class Publishing:
             except HpoError as error:
                 if isinstance(error, DiedError):
                     crew.publisher.kill()
-                    crew.publisher = Child()
+                    crew.publisher = spawn()[0]
                 self._troubles.note("MLflow", f"{error}\nTraining goes on; trials wait here until MLflow takes them.")
                 self._not_before = time.time() + _RETRY_SECONDS
             for duty in duties:

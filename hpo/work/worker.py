@@ -11,6 +11,7 @@ from hpo.errors import HpoError, InputError
 from hpo.stores.database import Database, OutageError
 from hpo.stores.ledger import Ledger, sweep_names
 from hpo.stores.records import Sweep
+from hpo.trust import NotAllowedError
 from hpo.work.child import DiedError
 from hpo.work.crew import Crew, Slot
 from hpo.work.duty import Duty
@@ -26,7 +27,7 @@ class Worker:
 
     def __init__(self, database: Database, crew: Crew, only: str | None, say: Callable[[str], None]) -> None:
         self.name = f"{socket.gethostname()[:40]}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
-        self._database, self._crew, self._only = database, crew, only
+        self._database, self._crew, self._only, self._say = database, crew, only, say
         self.duties: dict[str, Duty] = {}
         self.leaving = False  # set from a signal handler
         self._troubles = Troubles(say)
@@ -69,12 +70,13 @@ class Worker:
         for name, duty in self.duties.items():
             try:
                 if surveying:
+                    self._check_trust(duty)
                     duty.recover()
                 if not self._wind_up(duty, keeps_time):
                     unfinished.append(duty)
                 self._troubles.note(name, None)
             except HpoError as error:  # its files cannot be fetched just now
-                if keeps_time or isinstance(error, OutageError):
+                if keeps_time or isinstance(error, OutageError) or (self._only and isinstance(error, NotAllowedError)):
                     raise
                 self._troubles.note(name, f"{error}. Trying again.")
                 unfinished.append(duty)
@@ -106,22 +108,39 @@ class Worker:
         if slot.child.ready:
             try:
                 answer = slot.child.result()
-                slot.outcome = answer if slot.claim else None
-            except DiedError as error:
-                slot.restart()
                 if slot.claim:
-                    slot.outcome = Outcome("failed", str(error), seconds=time.time() - slot.claim.started)
-                    slot.died = True
+                    self._settle(slot, answer)
+            except DiedError as error:
+                slot.host.restart(Outcome("failed", str(error), fault="death"))
             except HpoError:
                 if slot.claim:  # a library that fails to load ahead of time will fail its trials instead
                     raise
         elif slot.claim and not slot.outcome and time.time() > slot.claim.overdue:
-            slot.restart()
             slot.outcome = Outcome("failed", "it ran past budget.trial_time", seconds=time.time() - slot.claim.started)
+            slot.host.restart(Outcome("waiting"))
         if slot.claim and slot.outcome:
             if duty := self.duties.get(slot.claim.sweep):
-                duty.record(slot.claim, slot.outcome, retry=slot.died)
+                duty.record(slot.claim, slot.outcome)
             slot.clear()
+
+    def _settle(self, slot: Slot, outcome: Outcome) -> None:
+        host = slot.host
+        slot.outcome = host.relieve(slot, outcome) if outcome.fault == "memory" else outcome
+        if slot.outcome.state == "waiting":
+            self._say(f"{host.device} ran out of memory. It now runs at most {host.limit} trials at once.")
+        elif outcome.fault == "context":  # nothing tells which of the card's trials broke it
+            self._say(f"{host.device} failed, and its process starts again: {outcome.reason.splitlines()[0]}")
+            host.restart(outcome)
+
+    def _check_trust(self, duty: Duty) -> None:
+        """A worker serves what it may of a sweep, and says what it may not."""
+        if (refused := duty.refused) and not duty.concluded:
+            try:
+                duty.files.trust.require(refused.values())
+            except NotAllowedError as error:
+                if self._only and len(refused) == len(duty.ledger.sweep.spec.models):
+                    raise
+                self._troubles.note(f"{duty.ledger.name}/code", f"{duty.ledger.name}: {error}")
 
     def _wind_up(self, duty: Duty, keeps_time: bool) -> bool:
         """End the sweep's trials if it is over, and conclude it. Return whether that is done."""
@@ -141,13 +160,15 @@ class Worker:
     def _interrupt(self, duty: Duty, *, hand_back: bool) -> None:
         for slot in self._crew.slots:
             if slot.claim and slot.claim.sweep == duty.ledger.name:
-                if slot.child.busy:
-                    (slot.child.kill if self.leaving else slot.restart)()
+                if slot.child.busy and self.leaving:
+                    slot.host.kill()
+                elif slot.child.busy:
+                    slot.host.restart(Outcome("waiting"))
                 if hand_back:
                     duty.hand_back(slot.claim)
                 else:
                     outcome = Outcome("pruned", "it missed the deadline", seconds=time.time() - slot.claim.started)
-                    duty.record(slot.claim, outcome, retry=False)
+                    duty.record(slot.claim, outcome)
                 slot.clear()
 
     def _dispatch(self, duties: list[Duty]) -> None:
@@ -157,14 +178,16 @@ class Worker:
         def served(duty: Duty) -> tuple[int, float]:
             return sum(bool(s.claim and s.claim.sweep == duty.ledger.name) for s in slots), duty.seconds_served
 
+        hopeful: dict[tuple[bool, bool], list[Duty]] = {}  # by the kind of slot
         for slot in slots:
-            while duties and not slot.child.busy and not slot.claim:
-                duty = min(duties, key=served)
-                if claimed := duty.claim():
-                    slot.claim = claimed[0]
+            left = hopeful.setdefault((slot.host.device == "cpu", slot.has_core), list(duties))
+            while left and slot.free:
+                duty = min(left, key=served)
+                if claimed := duty.claim(slot):
+                    slot.claim, slot.alone = claimed[0], slot.host.limit == 1
                     slot.child.call("hpo.work.trial:run_trial", claimed[1])
                 else:
-                    duties.remove(duty)
+                    left.remove(duty)
         # A sweep that joins late starts level with the others, rather than owning the worker until it catches up.
         most = max((duty.seconds_served for duty in duties), default=0)
         for duty in duties:
@@ -196,6 +219,6 @@ def stop_sweep(database: Database, name: str, say: Callable[[str], None]) -> Led
     ledger = Ledger.open(database, name)
     with ledger.locked():
         ledger.put("clock", ledger.clock.model_copy(update={"stopped": True}))
-    with Crew(0, "cpu", []) as crew:  # in case no worker is left to conclude it
+    with Crew(0, "cpu", [], database.settings.trust) as crew:  # in case no worker is left to conclude it
         Worker(database, crew, name, say).run(keeps_time=True)
     return ledger.refresh()

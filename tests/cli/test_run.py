@@ -163,7 +163,7 @@ def test_init_writes_a_file_that_check_accepts_and_never_overwrites(bare):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_the_default_workers_respect_affinity():
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from hpo.work.crew import Crew\n"
-    code += "with Crew(None, 'cpu', ['linear']) as crew: print(len(crew.slots))"
+    code += "from hpo.trust import Trust\nwith Crew(None, 'cpu', ['linear'], Trust()) as crew: print(len(crew.slots))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "1\n"
 
 

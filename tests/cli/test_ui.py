@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 from pathlib import Path
@@ -11,9 +10,7 @@ from urllib.parse import urlparse
 import requests
 from playwright.sync_api import expect, sync_playwright
 
-from tests.helpers import until
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+from tests.helpers import open_page, until
 
 
 def listening(url):
@@ -27,8 +24,6 @@ def keep(page, name):
 
 
 def test_both_uis_show_the_trials_and_their_curves(finished):
-    browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    assert browser_path, "install Chromium, or set CHROMIUM to a Chrome or Chromium program"
     best = finished.summary["best"]
     with socket.create_server(("127.0.0.1", 0)) as taken, sync_playwright() as playwright:
         port = taken.getsockname()[1]
@@ -37,8 +32,7 @@ def test_both_uis_show_the_trials_and_their_curves(finished):
             urls = json.loads(process.stdout.readline())
             assert len({port, *(urlparse(url).port for url in urls.values())}) == 3
             assert requests.get(urls["optuna"], headers={"Host": "other.example"}, timeout=20).status_code == 403
-            page = playwright.chromium.launch(executable_path=browser_path, args=FLAGS).new_page()
-            page.set_viewport_size({"width": 1400, "height": 900})
+            page = open_page(playwright)
             page.route(lambda url: urlparse(url).hostname != "127.0.0.1", lambda route: route.abort())
             expect.set_options(timeout=25_000)
 

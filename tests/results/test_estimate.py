@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from hpo.data.table import Rows
 from hpo.metrics import Scorer
-from hpo.results.blend import Blender, combine
-from hpo.results.estimate import build_ensemble, decided, interval
+from hpo.results.blend import Blender
+from hpo.results.estimate import build_ensemble, interval, lead
 from tests.helpers import prepared, train
 from trainers import FAMILIES
 
@@ -19,7 +20,7 @@ def two_classes(logits):
 def test_greedy_selection_finds_members_that_cancel_and_leaves_out_a_bad_one():
     rng = np.random.default_rng(0)
     y, error = rng.normal(size=(2, 500))
-    blender = Blender(Scorer("rmse"), y)
+    blender = Blender(Scorer("rmse"), Rows(y))
     errors = np.stack([blender.errors(p) for p in (y + error, y - 2 * error, y + 5 * rng.normal(size=500))])
     np.testing.assert_allclose(blender.weights(errors, 30), [2 / 3, 1 / 3, 0])
 
@@ -28,7 +29,7 @@ def test_the_tuned_threshold_corrects_probabilities_that_are_too_low():
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=4000)
     y, shy = (rng.random(4000) < two_classes(logits)[:, 1]).astype(int), two_classes(logits - 1.5)
-    recipe, estimate = build_ensemble(Scorer("accuracy"), y, [1], lambda _: shy)
+    recipe, estimate = build_ensemble(Scorer("accuracy"), Rows(y), [1], lambda _: shy)
     assert np.log(recipe.class_weights[1] / recipe.class_weights[0]) == pytest.approx(1.5, abs=0.4)
     assert estimate.score > (shy.argmax(1) == y).mean() + 0.03
 
@@ -39,7 +40,7 @@ def test_on_noise_the_interval_holds_chance_though_the_best_trial_is_far_above_i
     for _ in range(40):
         y, trials = rng.permutation(200) % 2, two_classes(rng.normal(size=(100, 200)))
         best.append(max(scorer.score(y, p) for p in trials))
-        found.append(build_ensemble(scorer, y, range(100), trials.__getitem__)[1])
+        found.append(build_ensemble(scorer, Rows(y), range(100), trials.__getitem__)[1])
     assert np.mean(best) > 0.58
     assert np.mean([e.score for e in found]) == pytest.approx(0.5, abs=0.02)
     assert np.mean([e.low <= 0.5 <= e.high for e in found]) >= 0.85
@@ -55,15 +56,15 @@ def test_the_interval_covers_the_delivered_blends_true_score_about_95_times_in_1
         y, trials = (y > 0).astype(int), two_classes(1.5 * trials)
     for _ in range(100):
         rows = rng.choice(20_000, n)
-        recipe, estimate = build_ensemble(scorer, y[rows], range(12), trials[:, rows].__getitem__)
-        delivered = decided(recipe, combine(recipe, dict(enumerate(trials))))
-        covered.append(estimate.low <= scorer.metric.measure(y, delivered) <= estimate.high)
+        recipe, estimate = build_ensemble(scorer, Rows(y[rows]), range(12), trials[:, rows].__getitem__)
+        delivered = recipe.decided(recipe.combine(dict(enumerate(trials))))
+        covered.append(estimate.low <= scorer.metric.measure(y, delivered, None) <= estimate.high)
     assert 0.88 <= np.mean(covered) <= 0.99
 
 
 def test_a_perfect_score_still_has_an_interval():
     y = np.arange(50) % 2
-    found = interval(Scorer("accuracy"), y, np.eye(2)[y])
+    found = interval(Scorer("accuracy"), Rows(y), np.eye(2)[y])
     assert (found.score, round(found.low, 2), round(found.high, 2)) == (1, 0.92, 1)
 
 
@@ -79,7 +80,7 @@ def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path
             crossfit.append(found.table.out_of_fold([watch.crossfit for watch in watches]))
             cv.append(1 - np.mean([watch.best_loss for watch in watches]))
         scores.append(max(cv))
-        estimates.append(build_ensemble(scorer, problem.y, range(4), crossfit.__getitem__)[1])
+        estimates.append(build_ensemble(scorer, Rows(problem.y), range(4), crossfit.__getitem__)[1])
     assert np.mean(scores) > 0.57
     assert np.mean([e.score for e in estimates]) == pytest.approx(0.5, abs=0.035)
     assert sum(e.low <= 0.5 <= e.high for e in estimates) >= 10
@@ -100,7 +101,46 @@ def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
         models = {"linear": {}, "lightgbm": {"num_leaves": 4, "learning_rate": 0.2, "n_estimators": 60}}
         runs = {i: (m, train(m, problem, tmp_path / f"{seed}{m}", p)) for i, (m, p) in enumerate(models.items())}
         crossfit = [found.table.out_of_fold([w.crossfit for w in run.watches]) for _, run in runs.values()]
-        recipe, estimate = build_ensemble(scorer, y, [0, 1], crossfit.__getitem__)
-        delivered = combine(recipe, {i: FAMILIES[m].load(run.folder)(new_x) for i, (m, run) in runs.items()})
+        recipe, estimate = build_ensemble(scorer, Rows(y), [0, 1], crossfit.__getitem__)
+        delivered = recipe.combine({i: FAMILIES[m].load(run.folder)(new_x) for i, (m, run) in runs.items()})
         covered.append(estimate.low <= scorer.score(new_y, delivered) <= estimate.high)
     assert sum(covered) >= 25
+
+
+@pytest.mark.parametrize("forward", [False, True])
+def test_the_interval_holds_when_errors_come_in_groups_or_periods_and_would_not_by_rows(forward):
+    rng, scorer, units, covered = np.random.default_rng(0), Scorer("mse"), np.arange(2000) // 50, []
+    for _ in range(100):
+        y = rng.normal(size=40)[units] + 0.3 * rng.normal(size=2000)
+        found = (interval(scorer, rows, np.zeros(2000)) for rows in (Rows(y, None, units, forward), Rows(y)))
+        covered.append([each.low <= 1.09 <= each.high for each in found])
+    aware, naive = np.mean(covered, 0)
+    assert aware >= 0.87
+    assert naive < 0.4
+
+
+def test_a_group_has_no_say_in_the_blend_that_predicts_it():
+    rng, units, scores = np.random.default_rng(0), np.arange(500) // 50, []
+    for _ in range(30):  # each trial's error is one number for each group, so choosing on its other rows would flatter
+        y, trials = np.zeros(500), rng.normal(size=(60, 10))[:, units]
+        ways = (Rows(y, None, units), Rows(y))
+        scores.append([build_ensemble(Scorer("mse"), rows, range(60), trials.__getitem__)[1].score for rows in ways])
+    aware, naive = np.mean(scores, 0)
+    assert aware > 1 / 30  # the least that 30 independent picks can expect
+    assert naive < aware / 5
+
+
+def test_in_time_the_blend_that_predicts_a_period_is_chosen_before_it():
+    times, y = np.arange(120), np.zeros(120)
+    trials = [np.where(times < 20, 0.0, 1.0), np.where(times < 20, 9.0, 0.0)]  # the second is perfect, but only later
+    _, estimate = build_ensemble(Scorer("mae"), Rows(y, None, times, True), [0, 1], trials.__getitem__, times >= 20)
+    assert estimate.score == 1
+
+
+def test_a_lead_is_paired_so_a_small_steady_one_is_clear_and_an_equal_model_is_not():
+    rng, scorer = np.random.default_rng(0), Scorer("mae")
+    y, error, other = rng.normal(size=(3, 500))
+    steady = lead(scorer, Rows(y), y + error, y + 1.01 * error)
+    assert steady.score == pytest.approx(0.01 * np.abs(error).mean())
+    assert steady.low > 0
+    assert (equal := lead(scorer, Rows(y), y + error, y + other)).low < 0 < equal.high

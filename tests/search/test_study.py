@@ -12,10 +12,10 @@ from trainers.contract import Feature, Shape
 SHAPE = Shape(10_000, 5, 0, [Feature()] * 10)
 
 
-def make_study(model="lightgbm", space=None, after_trial=0, **settings):
+def make_study(model="lightgbm", space=None, after_trial=0, first=(), **settings):
     data = {"path": "t.csv", "target": "y"}
     return Study(
-        Spec(name="s", data=data, metric="rmse", models={model: {"space": space}}, **settings),
+        Spec(name="s", data=data, metric="rmse", models={model: {"space": space, "first": first}}, **settings),
         model,
         SHAPE,
         after_trial,
@@ -42,7 +42,7 @@ def test_first_configurations_come_first_and_respect_the_users_space():
     assert all(t.params["num_leaves"] <= 5 and t.params["learning_rate"] == 0.5 for t in trials)
 
 
-@pytest.mark.parametrize("method", ["tpe", "random", "grid"])
+@pytest.mark.parametrize("method", ["tpe", "gp", "random", "grid"])
 def test_a_finite_space_is_tried_once_each_and_then_exhausted(method):
     study = make_study("linear", {"alpha": [1, 2, 3, 4], "scaling": ["robust", "standard"]}, search={"method": method})
     cells = [(t.params["alpha"], t.params["scaling"]) for t in search(study, 50)]
@@ -97,3 +97,54 @@ def test_racing_compares_the_same_folds_so_an_easy_first_fold_shields_nobody():
     assert racing.limits(leaders, "rmse") == pytest.approx([1.1 * 1.015 + 0.05, 2.03, 3.045])
     assert racing.limits([trial(stages=[0.9, 0.8])], "roc_auc") == pytest.approx([0.103, 0.206])
     assert racing.limits([], "rmse") == []
+
+
+def test_the_median_rule_waits_for_five_trials():
+    trials = [trial(stages=[float(i), i + 1.0]) for i in range(5)]
+    assert (racing.medians(trials[:4], "rmse"), racing.medians(trials, "rmse")) == ([], [2, 3])
+    for pruning, expected in (("median", [2, 3]), (False, [])):
+        study = make_study(search={"pruning": pruning})
+        for i, each in enumerate(trials):
+            study.observe(each.model_copy(update={"id": i, "score": 1.0}))
+        assert study.limits(None) == expected
+
+
+def test_the_gaussian_process_homes_in():
+    study = make_study(
+        "linear", {"alpha": {"low": 1e-3, "high": 1e3, "log": True}}, search={"method": "gp"}, budget={"trials": 12}
+    )
+    late = search(study, 12, lambda params: {"score": 1 + (math.log10(params["alpha"]) + 1) ** 2})[8:]
+    assert np.median([abs(math.log10(t.params["alpha"]) + 1) for t in late]) < 0.2  # at random, 1.5
+
+
+def test_greedy_tunes_one_parameter_at_a_time_in_order_and_keeps_the_best():
+    study = make_study(
+        space={"max_depth": [3, 5, 7], "num_leaves": [10, 30, 90], "lambda_l1": {"low": 0, "high": 1}},
+        search={"method": "greedy"},
+    )
+    trials = search(
+        study, 99, lambda p: {"score": abs(p["max_depth"] - 5) + abs(p["num_leaves"] - 80) + abs(p["lambda_l1"] - 0.7)}
+    )
+    assert [(t.params["max_depth"], t.params["num_leaves"], t.params["lambda_l1"]) for t in trials] == [
+        (3, 30, 0), (5, 30, 0), (7, 30, 0), (5, 10, 0), (5, 90, 0),
+        (5, 90, 0.25), (5, 90, 0.5), (5, 90, 0.75), (5, 90, 1)
+    ]  # fmt: skip
+    assert study.exhausted
+
+
+def test_greedy_waits_for_a_parameters_trials_before_it_moves_on():
+    study = make_study(space={"max_depth": [3, 5], "num_leaves": [10, 30]}, search={"method": "greedy"})
+    running = search(study, 99, lambda params: {"state": "running"})
+    assert (len(running), study.exhausted) == (2, False)
+    for each, score in zip(running, (2.0, 1.0), strict=True):
+        study.observe(each.model_copy(update={"state": "complete", "score": score}))
+    assert study.propose(math.inf).params == running[1].params | {"num_leaves": 10}
+
+
+def test_the_users_first_configurations_run_first_exactly_as_given_and_once():
+    study = make_study(space={"max_bin": 63}, first=[{"num_leaves": 2000, "eta": 0.001}, {"subsample": 0.5}])
+    trials = search(study, 6, allowance=0.01)
+    wanted = {"num_leaves": 2000, "learning_rate": 0.001, "max_bin": 63, "lambda_l2": 0, "feature_fraction": 1}
+    assert wanted.items() <= trials[0].params.items()
+    assert [t.params["bagging_fraction"] == 0.5 for t in trials] == [False, True, False, False, False, False]
+    assert "num_leaves" not in study.searched(trials[0].params)  # Optuna cannot hold a value outside its range

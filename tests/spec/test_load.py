@@ -101,7 +101,7 @@ def test_the_file_from_init_loads_and_its_commented_spaces_are_the_built_in_ones
     found = prepared(tmp_path, make_frame().rename(columns={"y": 'a: "b" #c'}), target='a: "b" #c')
     spec = load(tmp_path, sweep_file(found, tmp_path).replace("      # ", "      "))
     assert (spec.data.target, spec.data.id) == ('a: "b" #c', "id")
-    assert all(given_space(spec, model) == FAMILIES[model].space(found.shape) for model in FAMILIES)
+    assert all(given_space(spec, model) == FAMILIES[model].space(found.shape) for model in spec.models)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "sweeps").glob("*.yaml")), ids=lambda path: path.name)

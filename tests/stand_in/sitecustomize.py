@@ -1,6 +1,8 @@
 """With this folder on PYTHONPATH, every Python process gets what the environment asks for.
 
 STAND_IN=SECONDS|die|hang  `lightgbm` keeps its space but sleeps, kills its process or hangs, then fits a ridge.
+STAND_IN_GPUS=N,ROOM       there are N GPUs, each with memory for ROOM trials. `mlp` sleeps and fits a ridge; at
+                           width 999 it never fits, and at 666 it breaks the context the first time.
 STAND_IN_CONCLUDE=FILE     building the ensemble touches FILE and hangs.
 STAND_IN_HOSTS=name:port=port,...  these service names reach loopback ports, as Compose's network would.
 """
@@ -19,10 +21,40 @@ if behaviour := os.environ.get("STAND_IN"):
         if behaviour == "die":
             os.kill(os.getpid(), 9)
         time.sleep(10**6 if behaviour == "hang" else float(behaviour))
-        training.params = {"alpha": training.params["lambda_l2"], "scaling": "standard", "target_stats": False}
+        training.params = {name: p.default for name, p in linear.params.items()} | {
+            "alpha": training.params["lambda_l2"]
+        }
         linear.fit(training)
 
-    FAMILIES["lightgbm"] = replace(FAMILIES["lightgbm"], fit=fit, load=linear.load, modules=())
+    FAMILIES["lightgbm"] = replace(FAMILIES["lightgbm"], fit=fit, load=linear.load, modules=(), loads=())
+
+if gpus := os.environ.get("STAND_IN_GPUS"):
+    from dataclasses import replace
+    from pathlib import Path
+
+    from trainers import FAMILIES, devices
+
+    n_gpus, room = map(int, gpus.split(","))
+    devices.count_gpus, on_card, broken = lambda: n_gpus, [], []
+
+    def fit_on_card(training):
+        width, device = training.params["width"], training.device
+        on_card.append(width)
+        try:
+            if len(on_card) > room or width == 999:
+                raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 MiB")
+            time.sleep(0.6)
+            if width == 666 and not Path("broke").exists():
+                broken.append(Path("broke").touch())
+            if broken:
+                raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        finally:
+            on_card.remove(width)
+        training.params = {name: param.default for name, param in FAMILIES["linear"].params.items()}
+        FAMILIES["linear"].fit(training)
+        training.device = device
+
+    FAMILIES["mlp"] = replace(FAMILIES["mlp"], fit=fit_on_card, load=FAMILIES["linear"].load, modules=(), loads=())
 
 if marker := os.environ.get("STAND_IN_CONCLUDE"):
     from pathlib import Path

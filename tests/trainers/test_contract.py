@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.helpers import make_problem, train
-from trainers import FAMILIES
+from tests.helpers import ROOT, make_problem, train
+from trainers import FAMILIES, find_family
 from trainers.contract import PrunedError, Shape
 from trainers.space import Range
 
@@ -19,13 +19,32 @@ QUICK = {
     "mlp": {"epochs": 15, "width": 32, "batch_size": 32, "learning_rate": 0.01, "dropout": 0.1,
             "embedding": "periodic", "category_embedding": 4, "averaging": 0.1},
     "linear": {},
+    "tree": {"min_samples_leaf": 25, "max_features": 0.9},
+    "forest": {"n_estimators": 10, "min_samples_leaf": 4, "max_features": 0.5},
+    "gbdt": {"n_estimators": 30, "subsample": 0.8},
+    "estimator:sklearn.ensemble.RandomForestRegressor": {"n_estimators": 10, "min_samples_leaf": 4},
+    "trainer:own_net.Net": {"width": 32, "epochs": 15, "learning_rate": 0.01},
 }  # fmt: skip
 TASKS = ["regression", "binary", "multiclass"]
-pytestmark = pytest.mark.parametrize("model", FAMILIES)
+ESTIMATOR = "estimator:sklearn.ensemble.RandomForestRegressor"
+
+
+@pytest.fixture(params=[*FAMILIES, ESTIMATOR, "trainer:own_net.Net"])
+def model(request, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "sweeps")
+    classes = request.node.callspec.params.get("task", "regression") != "regression"
+    QUICK.setdefault(
+        key := request.param.replace("Regressor", "Classifier") if classes else request.param, QUICK[ESTIMATOR]
+    )
+    return key
+
+
+def with_stats(model):
+    return QUICK[model] | ({"target_stats": True} if model in FAMILIES else {})
 
 
 def fit(model, problem, folder, **options):
-    return train(model, problem, folder, QUICK[model] | {"target_stats": True}, **options)
+    return train(model, problem, folder, with_stats(model), **options)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -40,12 +59,14 @@ def test_it_beats_a_constant_and_its_checkpoint_is_the_mean_of_its_best_fold_mod
         for file in training.folder.iterdir():
             if not file.name.startswith("fold") or file.stem == f"fold{k}":
                 (alone / file.name.replace(f"fold{k}", "fold0")).write_bytes(file.read_bytes())
-        each.append(FAMILIES[model].load(alone)(problem.x))
+        each.append(find_family(model).load(alone)(problem.x))
         np.testing.assert_allclose(each[-1][fold.valid], watch.predictions, rtol=1e-4, atol=1e-5)
         assert watch.best_loss == min(watch.valid_curve.values())
         assert watch.train_curve
-    np.testing.assert_allclose(FAMILIES[model].load(training.folder)(problem.x), np.mean(each, 0), rtol=1e-4, atol=1e-5)
-    assert {file.suffix for file in training.folder.iterdir()} <= {".safetensors", ".json", ".txt", ".ubj"}
+    np.testing.assert_allclose(
+        find_family(model).load(training.folder)(problem.x), np.mean(each, 0), rtol=1e-4, atol=1e-5
+    )
+    assert {file.suffix for file in training.folder.iterdir()} <= {".safetensors", ".json", ".txt", ".ubj", ".skops"}
 
 
 def test_the_same_seed_gives_the_same_result(model, tmp_path):
@@ -58,7 +79,7 @@ def test_the_same_seed_gives_the_same_result(model, tmp_path):
 @pytest.mark.parametrize("task", TASKS)
 def test_missing_unseen_and_huge_values_work_and_a_row_predicts_the_same_alone(model, task, tmp_path):
     problem = make_problem(tmp_path, task, validation__folds=2)
-    predict = FAMILIES[model].load(fit(model, problem, tmp_path / "m").folder)
+    predict = find_family(model).load(fit(model, problem, tmp_path / "m").folder)
     x = np.vstack([problem.x[:5], np.full((1, 4), np.nan), [[1e30, -1e30, np.nan, 39]]]).astype(np.float32)
     together = predict(x)
     assert np.isfinite(together).all()
@@ -72,24 +93,21 @@ def test_validation_rows_never_influence_their_folds_training(model, task, tmp_p
     valid, x, y = problem.folds[0].valid, problem.x.copy(), problem.y.copy()
     x[valid, :2], x[valid, 2:] = x[valid, :2] * 50 + 7, x[valid[::-1], 2:]
     y[valid] = (y[valid] + 1) % problem.n_classes if problem.n_classes else y[valid] * 9
-    params = (
-        QUICK[model]
-        | {"target_stats": True}
-        | ({"early_stopping_rounds": 99} if "boost" in model or "gbm" in model else {})
-    )
+    params = with_stats(model) | ({"early_stopping_rounds": 99} if model in ("lightgbm", "xgboost", "gbdt") else {})
     before = train(model, problem, tmp_path / "a", params).watches
-    after = train(model, replace(problem, x=x, y=y, _memory={}), tmp_path / "b", params).watches
+    after = train(model, replace(problem, x=x, y=y), tmp_path / "b", params).watches
     assert before[0].train_curve == after[0].train_curve
     assert before[1].train_curve != after[1].train_curve
 
 
 def test_a_deadline_shrinks_it_and_still_leaves_a_model(model, tmp_path):
-    problem = make_problem(tmp_path, "binary")
+    problem = make_problem(tmp_path, "regression" if model == ESTIMATOR else "binary")
     endless = {"epochs": 10**7, "n_estimators": 10**7, "early_stopping_rounds": 10**7}
-    params = {name: value for name, value in endless.items() if name in FAMILIES[model].params}
-    training = train(model, problem, tmp_path / "m", params, deadline=time.time())
-    assert training.shrunk
-    assert FAMILIES[model].load(training.folder)(problem.x).shape == (300, 2)
+    params = {name: value for name, value in endless.items() if name in {*QUICK[model], *find_family(model).params}}
+    whole = model in ("tree", ESTIMATOR)  # these cannot stop part of the way
+    training = train(model, problem, tmp_path / "m", {} if whole else params, deadline=time.time())
+    assert training.shrunk != whole
+    assert find_family(model).load(training.folder)(problem.x).shape == ((300, 2) if problem.n_classes else (300,))
 
 
 def test_pruning_stops_it_at_the_next_stage(model, tmp_path):
@@ -104,9 +122,10 @@ def test_pruning_stops_it_at_the_next_stage(model, tmp_path):
     assert len(stages) == 1
 
 
+@pytest.mark.parametrize("model", FAMILIES)
 @pytest.mark.parametrize("n_rows", [8, 500, 50_000, 5_000_000])
 def test_its_space_and_first_configurations_use_declared_parameters(model, n_rows, tmp_path):
-    family, shape = FAMILIES[model], Shape(n_rows, 5, 0, make_problem(tmp_path).features)
+    family, shape = find_family(model), Shape(n_rows, 5, 0, make_problem(tmp_path).features)
     for name, domain in family.space(shape).items():
         ends = (
             (domain.low, domain.high)
@@ -119,9 +138,9 @@ def test_its_space_and_first_configurations_use_declared_parameters(model, n_row
     assert all(set(start) <= set(family.params) for start in family.starts(shape))
 
 
-def test_importing_trainers_loads_no_heavy_library(model):
-    heavy = {"hpo", "optuna", "mlflow", "torch", "lightgbm", "xgboost"}
-    code = f"import sys, trainers.{model}; print(*{heavy} & set(sys.modules))"
+def test_importing_trainers_loads_no_heavy_library():
+    heavy = {"sklearn", "hpo", "optuna", "mlflow", "torch", "lightgbm", "xgboost"}
+    code = f"import sys, trainers.pipeline; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
 
 
@@ -129,4 +148,11 @@ def test_importing_trainers_loads_no_heavy_library(model):
 def test_one_column_of_either_kind_is_enough(model, columns, tmp_path):
     problem = make_problem(tmp_path, validation__folds=2, data__features=columns)
     training = train(model, problem, tmp_path / "m", QUICK[model])
-    assert np.isfinite(FAMILIES[model].load(training.folder)(problem.x)).all()
+    assert np.isfinite(find_family(model).load(training.folder)(problem.x)).all()
+
+
+def test_weights_decide_which_rows_it_learns_from(model, tmp_path):
+    problem = make_problem(tmp_path, validation__folds=2)
+    heavy = np.arange(300) % 3 == 0
+    problem = replace(problem, y=np.where(heavy, 100.0, 0) + problem.x[:, 0], weights=np.where(heavy, 1000.0, 1))
+    assert np.median(train(model, problem, tmp_path / "m", QUICK[model]).watches[0].predictions) > 85  # or else 33

@@ -1,107 +1,21 @@
-"""The packed trainer against its oracle: one plain `torch.nn` model and `torch.optim` optimizer per fold."""
+"""The packed trainer, mostly against its oracle."""
 
-import math
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
+from benchmarks.oracle import follow
 from tests.helpers import make_problem, train
 from trainers.contract import PrunedError
 from trainers.mlp import PARAMS
 from trainers.mlp import train as loop
-from trainers.mlp.network import Buffer, initialise
-from trainers.mlp.optimizer import N_ORTHOGONALISING_STEPS, SCHEDULES
+from trainers.mlp.optimizer import SCHEDULES
 from trainers.mlp.step import Step
 
 CPU = torch.device("cpu")
-ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh, "elu": nn.ELU,
-               "leaky_relu": nn.LeakyReLU, "sigmoid": nn.Sigmoid}  # fmt: skip
-
-
-class Oracle(nn.Module):
-    def __init__(self, arch, weights, k):
-        super().__init__()
-        self.layers, self.activation = nn.ModuleList(), ACTIVATIONS[arch.activation]()
-        for weight, bias in layers_of(arch, weights, k):
-            self.layers.append(nn.Linear(*weight.shape[::-1]))
-            self.layers[-1].load_state_dict({"weight": weight, "bias": bias})
-        names = [name for name in ("frequency", "phase", "table") if name in weights]
-        self.embeddings = nn.ParameterDict({name: weights[name][k].clone() for name in names})
-
-    def forward(self, dense, numbers, codes, masks):
-        parts, e = [dense], self.embeddings
-        if "frequency" in e:
-            parts.append(
-                torch.cos(2 * math.pi * numbers[..., None] * e["frequency"][..., 0] + e["phase"][..., 0]).flatten(1)
-            )
-        if "table" in e:
-            parts.append(nn.functional.embedding(codes, e["table"]).flatten(1))
-        x = torch.cat(parts, 1)
-        for i, layer in enumerate(self.layers[:-1]):
-            x = self.activation(layer(x)) * (masks[i] if masks else 1)
-        return self.layers[-1](x)
-
-
-def layers_of(arch, weights, k):
-    first = torch.cat([weights[name][k] for name in arch.input_widths], 1)
-    return [(weights[f"w{i}"][k] if i else first, weights[f"b{i}"][k, 0]) for i in range(len(arch.widths) + 1)]
-
-
-def optimizers(net, name, options):
-    if name == "muon":
-        matrices = [layer.weight for layer in net.layers[1:-1]]
-        rest = [p for p in net.parameters() if all(p is not m for m in matrices)]
-        muon = torch.optim.Muon(matrices, ns_steps=N_ORTHOGONALISING_STEPS, adjust_lr_fn="match_rms_adamw", **options)
-        return [muon, torch.optim.AdamW(rest, **options)]
-    if name in ("sgd", "momentum"):
-        return [torch.optim.SGD(net.parameters(), momentum=0.9 * (name == "momentum"), **options)]
-    return [(torch.optim.Adam if name == "adam" else torch.optim.AdamW)(net.parameters(), **options)]
-
-
-def criterion(problem, out, y):
-    if problem.n_classes > 2:
-        return nn.functional.cross_entropy(out, y[:, 0])
-    losses = {"squared": nn.MSELoss(), "absolute": nn.L1Loss(), "classes": nn.BCEWithLogitsLoss()}
-    return losses[problem.objective](out, y)
-
-
-def recording(pool, drawn):
-    draw = pool.draw
-    pool.draw = lambda: drawn.append(draw()) or drawn[-1]
-
-
-def follow(problem, overrides, tolerance=2e-5):
-    params = {name: param.default for name, param in PARAMS.items()} | {"layers": "12-9-14", "batch_size": 16}
-    params |= {"weight_decay": 0.05, "learning_rate": 0.01, "precision": "fp32"} | overrides
-    arch, _, inputs, targets = loop.prepare(problem, params, CPU)
-    generator, n_folds = torch.Generator().manual_seed(0), len(problem.folds)
-    weights = Buffer(arch, n_folds, inputs.dense.dtype, CPU)
-    initialise(weights, arch, 0.5, generator)
-    step, masks, noises = Step(arch, weights, inputs, targets, problem.objective, params, generator), [], []
-    for pool in step.masks:
-        recording(pool, masks)
-    if step.noise:
-        recording(step.noise, noises)
-    nets = [Oracle(arch, weights.exact, k) for k in range(n_folds)]
-    options = {"lr": params["learning_rate"], "weight_decay": params["weight_decay"]}
-    steppers = [optimizers(net, params["optimizer"], options) for net in nets]
-    for rows in islice(next(loop.epochs(problem, 16, 0, CPU)), 10):
-        masks.clear()
-        step(rows, params["learning_rate"])
-        for k, (net, own) in enumerate(zip(nets, rows.view(n_folds, -1), strict=True)):
-            dense = inputs.dense[own].float() + (noises[-1][k] if noises else 0)
-            out = net(dense, inputs.periodic[own], inputs.codes[own] - k * arch.n_slots, [m[k] for m in masks])
-            penalty = params["l1"] * sum(layer.weight.abs().sum() for layer in net.layers)
-            net.zero_grad()
-            (criterion(problem, out, targets[own]) + penalty).backward()
-            for stepper in steppers[k]:
-                stepper.step()
-            ours = [t for pair in layers_of(arch, weights.exact, k) for t in pair]
-            ours += [weights.exact[name][k] for name in net.embeddings]
-            torch.testing.assert_close(ours, [p.detach() for p in net.parameters()], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
@@ -143,12 +57,13 @@ def test_an_epoch_gives_each_fold_all_of_its_training_rows_and_no_others(batch_s
             assert set((rows[:, k] - k * 203).flatten().tolist()) == set(fold.train)
 
 
-def test_dropout_drops_its_share_of_every_unit_and_keeps_the_mean(tmp_path):
-    problem, generator = make_problem(tmp_path), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("fixed", [False, True])
+def test_dropout_drops_its_share_of_every_unit_and_keeps_the_mean(fixed, tmp_path):
+    problem = make_problem(tmp_path)
     params = {name: param.default for name, param in PARAMS.items()} | {"dropout": 0.3, "precision": "fp32"}
-    arch, _, inputs, targets = loop.prepare(problem, params, CPU)
-    step = Step(arch, Buffer(arch, 5, torch.float32, CPU), inputs, targets, "squared", params, generator)
-    masks = torch.stack([step.masks[0].draw() for _ in range(100)])
+    arch, _, examples = loop.prepare(problem, params, CPU)
+    step = loop.make_step(arch, examples, params, 5, 0, fixed)
+    masks = torch.stack([step.masks[0].draw().clone() for _ in range(100)])
     np.testing.assert_allclose((masks == 0).float().mean((0, 2)), 0.3, atol=0.025)
     assert masks.mean().item() == pytest.approx(1, abs=0.01)
 
@@ -158,7 +73,7 @@ def test_averaging_is_the_running_average_of_the_weights(tmp_path, monkeypatch):
 
     def watched(self, rows, rate):
         step(self, rows, rate)
-        seen.append(self._weights.exact["w1"][0].clone())
+        seen.append(self.weights.exact["w1"][0].clone())
 
     monkeypatch.setattr(Step, "__call__", watched)
     training = train("mlp", make_problem(tmp_path), tmp_path / "m", {"epochs": 1, "batch_size": 8, "averaging": 0.5})
@@ -187,3 +102,10 @@ def test_each_fold_stops_when_its_own_patience_ends(tmp_path):
 def test_divergence_is_pruned_with_its_reason(tmp_path):
     with pytest.raises(PrunedError, match=r"diverged: fold \d"):
         train("mlp", make_problem(tmp_path), tmp_path / "m", {"optimizer": "sgd", "learning_rate": 1e4})
+
+
+@pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
+def test_weights_and_dropout_on_some_layers_follow_torch(task, tmp_path):
+    problem = replace(make_problem(tmp_path, task), weights=np.random.default_rng(0).gamma(2, size=300))
+    step = follow(problem, {"optimizer": "momentum", "dropout": 0.2, "dropout_layers": 2})
+    assert len(step.masks) == 2

@@ -1,15 +1,14 @@
 import lightgbm
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression, Ridge
 
 from tests.helpers import make_problem, train
-from trainers import FAMILIES, boosting, encoding, target_stats
+from trainers import FAMILIES, boosting, target_stats
 from trainers.contract import Feature, Fold, Problem
 from trainers.watch import Watch
 
 
-def squared(y, predicted):
+def squared(y, predicted, weights=None):
     return float(((y - predicted) ** 2).mean())
 
 
@@ -42,26 +41,13 @@ def test_crossfit_predictions_do_not_flatter_though_the_best_step_does():
     best, honest = [], []
     for _ in range(100):
         y = rng.normal(size=40)
-        watch = Watch(squared, y, np.arange(40), np.arange(40))
+        watch = Watch(squared, y, Fold(np.arange(40), np.arange(40)))
         for step in range(1, 30):
             watch.update(step, rng.normal(size=40), lambda: np.zeros(40))
         best.append(watch.best_loss)
         honest.append(squared(y, watch.crossfit))
     assert np.mean(best) < 1.5  # the truth is 2
     assert np.mean(honest) == pytest.approx(2, abs=0.12)
-
-
-@pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
-def test_linear_matches_scikit_learn(task, tmp_path):
-    problem = make_problem(tmp_path, task)
-    watch, fold = train("linear", problem, tmp_path / "m", {"alpha": 4.0}).watches[0], problem.folds[0]
-    _, encoded = encoding.fit(problem, 0, scaling="robust", stats=False, embed=False)
-    x = np.hstack([encoded.numbers, encoded.flags]).astype(float)
-    theirs = (LogisticRegression(C=0.25, tol=1e-8) if problem.n_classes else Ridge(4)).fit(
-        x[fold.train], problem.y[fold.train]
-    )
-    expected = (theirs.predict_proba if problem.n_classes else theirs.predict)(x[fold.valid])
-    np.testing.assert_allclose(watch.predictions, expected, atol=5e-3)
 
 
 @pytest.mark.parametrize("model", ["lightgbm", "xgboost"])

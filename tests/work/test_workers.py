@@ -135,8 +135,8 @@ def test_a_configuration_that_kills_its_process_is_given_up_after_three_tries(cl
     assert worker.wait(60) == 1
     assert "killed by signal 9" in worker.said()
     failed = cluster.place.ledger(cluster.name).having("failed")
-    assert list(Counter(json.dumps(trial.params) for trial in failed).values()) == [3]
-    assert [run.info.status for run in cluster.place.mlflow_runs(cluster.name)] == ["FAILED"] * 3
+    assert list(Counter(json.dumps(trial.params) for trial in failed).values()) == [3] * 3  # and then the study
+    assert [run.info.status for run in cluster.place.mlflow_runs(cluster.name)] == ["FAILED"] * 9
 
 
 def test_a_paused_worker_publishes_nothing_stale_and_carries_on(cluster):

@@ -14,6 +14,7 @@ PARAMS = {
     "layers": Param("", pattern=(r"[1-9]\d{0,3}(-[1-9]\d{0,3}){0,31}", 'widths such as "128-256-64"')),
     "activation": Param("relu", choices=("relu", "gelu", "silu", "tanh", "elu", "leaky_relu", "sigmoid")),
     "dropout": Param(0.0, 0, 0.95),
+    "dropout_layers": Param(0, 0, 32),  # only after the first this many; 0: after all
     "weight_decay": Param(0.0),
     "l1": Param(0.0),
     "input_noise": Param(0.0),
@@ -93,7 +94,7 @@ def _starts(shape: Shape) -> list[Params]:
 def _sizes(params: Params, shape: Shape) -> tuple[tuple[int, ...], int, int]:
     """One fold's layer widths, its number of weights, and its number of periodic inputs."""
     n_embedded = (params["embedding"] != "none") * params["embedding_size"]
-    n_embedded *= sum(not feature.n_levels and not feature.binary for feature in shape.features)
+    n_embedded *= sum(feature.continuous for feature in shape.features)
     widths = (count_inputs(shape.features) + n_embedded, *hidden_widths(params), shape.n_outputs)
     return widths, sum(a * b for a, b in pairwise(widths)), n_embedded
 
@@ -135,6 +136,7 @@ FAMILY = Family(
     load=_load,
     modules=("trainers.mlp.train",),
     memory=_memory,
-    uses_gpu=True,
+    loads=("trainers.mlp.model",),
+    gains_from_gpu=lambda shape: True,
     replaces={"layers": ("depth", "width")},
 )

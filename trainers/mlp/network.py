@@ -195,14 +195,14 @@ class Pass:
             self._embedded.copy_(self._vectors)
 
     def forward(self, masks: Sequence[Tensor] = ()) -> Tensor:
-        """`masks` are the dropout masks, already scaled: one per hidden layer, or none."""
+        """`masks` are the dropout masks, already scaled: for the first hidden layers."""
         w, transposed, z = self._w, self._transposed, self._z
         start = w["b0"]
         for name, block in self._blocks:
             start = torch.baddbmm(start, block, transposed[name], out=z[0])
         for i, hidden in enumerate(self.hidden, 1):
             self._activation.forward(z[i - 1], hidden)
-            if masks:
+            if i <= len(masks):
                 hidden.mul_(masks[i - 1])
             torch.baddbmm(w[f"b{i}"], hidden, transposed[f"w{i}"], out=z[i])
         return self.output
@@ -213,7 +213,7 @@ class Pass:
             torch.bmm(g_transposed[i], self.hidden[i - 1], out=gradients[f"w{i}"])
             torch.sum(g[i], 1, keepdim=True, out=gradients[f"b{i}"])
             torch.bmm(g[i], w[f"w{i}"], out=g[i - 1])
-            if masks:
+            if i <= len(masks):
                 g[i - 1].mul_(masks[i - 1])
             self._activation.backward(g[i - 1], self._z[i - 1])
         torch.sum(g[0], 1, keepdim=True, out=gradients["b0"])

@@ -14,6 +14,7 @@ from trainers.mlp.network import Architecture, Buffer
 
 N_ORTHOGONALISING_STEPS = 3  # the usual 5 cost half as much again, for the same loss
 _WARM_UP = 0.15
+_N_PIECES = 32  # one launch takes at most 36 tensors
 # The share of training done, 0 to 1 -> the share of the learning rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -25,8 +26,10 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 class Optimizer:
     def __init__(self, name: str, arch: Architecture, weights: Buffer, gradients: Buffer, decay: float) -> None:
-        self._name, self._decay, self._n_steps = name, decay, 0
-        self._weights, self._gradients = [weights.flat], [gradients.flat]
+        self._name, self._decay = name, decay
+        # A CUDA block takes up to 65,536 numbers of one tensor, so one flat tensor would use few of them.
+        size = 1024 * -(-len(weights.flat) // (1024 * (1 if weights.flat.is_cpu else _N_PIECES)))
+        self._weights, self._gradients = list(weights.flat.split(size)), list(gradients.flat.split(size))
         self._muon: list[tuple[Tensor, Tensor, Tensor]] = []
         if name == "muon":  # for the matrices between hidden layers; AdamW takes the rest
             matrices = [f"w{i}" for i in range(1, len(arch.widths))]
@@ -36,11 +39,10 @@ class Optimizer:
             self._dtype = weights.views["b0"].dtype
         self._first = [torch.zeros_like(w) for w in self._weights]
         self._second = [torch.zeros_like(w) for w in self._weights]
-        self._step = weights.flat.new_zeros(())
+        self._step, self._one = weights.flat.new_zeros(()), weights.flat.new_ones(())
         self._steps = [self._step] * len(self._weights)
 
-    def step(self, rate: float) -> None:
-        self._n_steps += 1
+    def step(self, rate: float | Tensor) -> None:
         if self._name in ("sgd", "momentum"):
             momentum = 0.9 if self._name == "momentum" else 0.0
             torch._fused_sgd_(
@@ -48,7 +50,7 @@ class Optimizer:
                 momentum=momentum, lr=rate, dampening=0.0, nesterov=False, maximize=False, is_first_step=False,
             )  # fmt: skip
             return
-        self._step.fill_(self._n_steps)
+        self._step.add_(self._one)
         (torch._fused_adam_ if self._name == "adam" else torch._fused_adamw_)(
             self._weights, self._gradients, self._first, self._second, [], self._steps, lr=rate,
             beta1=0.9, beta2=0.999, weight_decay=self._decay, eps=1e-8, amsgrad=False, maximize=False,
@@ -58,7 +60,10 @@ class Optimizer:
             update = _orthogonalise(gradient.lerp_(momentum_buffer, 0.95), self._dtype)
             # This factor gives the update AdamW's size, so both share one learning rate.
             size = 0.2 * max(weight.shape[1:]) ** 0.5
-            weight.mul_(1 - rate * self._decay).add_(gradient.copy_(update), alpha=-rate * size)
+            if isinstance(rate, Tensor):
+                weight.addcmul_(gradient.copy_(update).add_(weight, alpha=self._decay / size), rate, value=-size)
+            else:
+                weight.mul_(1 - rate * self._decay).add_(gradient.copy_(update), alpha=-rate * size)
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

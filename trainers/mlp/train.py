@@ -1,5 +1,6 @@
 """The training loop: epochs, schedule, weight averaging, early stopping and the deadline."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainers import encoding
+from trainers import devices, encoding
 from trainers.contract import Problem, PrunedError, Training, count_outputs
-from trainers.mlp import hidden_widths, model
+from trainers.mlp import hidden_widths, model, replay
 from trainers.mlp.network import Architecture, Buffer, Inputs, initialise
 from trainers.mlp.optimizer import SCHEDULES
-from trainers.mlp.step import Step
+from trainers.mlp.step import Examples, Step
 from trainers.space import Params
 from trainers.target_stats import State
 
@@ -32,12 +33,13 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def choose_dtype(params: Params, arch: Architecture, device: torch.device) -> torch.dtype:
+    # On a card, small products cost a launch in either precision, and bf16 adds two for its copies.
     largest = params["batch_size"] * max(map(math.prod, arch.layer_shapes.values()))
     pays = params["precision"] == "auto" and largest > _MIN_BF16_PRODUCT and has_bf16(device)
     return torch.bfloat16 if pays or params["precision"] == "bf16" else torch.float32
 
 
-def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Architecture, list[State], Inputs, Tensor]:
+def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Architecture, list[State], Examples]:
     """Encode the table and its target once for each fold."""
     settings = {
         "scaling": params["scaling"],
@@ -49,7 +51,7 @@ def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Arc
         for k in range(len(problem.folds))
     ]
     states, encoded = [dict(state) for state, _ in fitted], [rows for _, rows in fitted]
-    n_continuous = sum(not feature.n_levels and not feature.binary for feature in problem.features)
+    n_continuous = sum(feature.continuous for feature in problem.features)
     arch = Architecture(
         d_dense=encoded[0].numbers.shape[1] + encoded[0].flags.shape[1],
         widths=hidden_widths(params),
@@ -66,9 +68,44 @@ def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Arc
         for k, fold in enumerate(problem.folds):
             mean, spread = states[k]["target"] = np.array([problem.y[fold.train].mean(), problem.y[fold.train].std()])
             targets[k] = (problem.y - mean) / (spread or 1)
-    kind = torch.int64 if problem.n_classes > 2 else torch.float32
-    inputs = model.pack_inputs(arch, encoded, choose_dtype(params, arch, device), device)
-    return arch, states, inputs, torch.tensor(targets.reshape(-1, 1), dtype=kind, device=device)
+    dtype = choose_dtype(params, arch, device)
+
+    def pack() -> Examples:
+        kind = torch.int64 if problem.n_classes > 2 else torch.float32
+        y = torch.tensor(targets.reshape(-1, 1), dtype=kind, device=device)
+        found = Examples(
+            model.pack_inputs(arch, encoded, dtype, device), y, _weights(problem, device), problem.objective
+        )
+        devices.finish(str(device))  # other trials' streams will read it
+        return found
+
+    if device.type == "cpu":
+        return arch, states, pack()
+    # The table stays on the card for the trials that share it.
+    return (
+        arch,
+        states,
+        problem.remember(f"{device} {settings['stats']} {arch.n_periodic} {dtype}", str(settings), 0, pack),
+    )
+
+
+def _weights(problem: Problem, device: torch.device) -> Tensor | None:
+    if problem.train_weights(0) is None:
+        return None
+    weights = np.zeros((len(problem.folds), len(problem.y)), np.float32)
+    for k, fold in enumerate(problem.folds):
+        weights[k, fold.train] = problem.train_weights(k)
+    return torch.from_numpy(weights).to(device).view(-1, 1)
+
+
+def make_step(arch: Architecture, examples: Examples, params: Params, n_folds: int, seed: int, fixed: bool) -> Step:
+    dense = examples.inputs.dense
+    generator, weights = (
+        torch.Generator(dense.device).manual_seed(seed),
+        Buffer(arch, n_folds, dense.dtype, dense.device),
+    )
+    initialise(weights, arch, params["embedding_scale"], generator)
+    return Step(arch, weights, examples, params, generator, fixed=fixed)
 
 
 def epochs(problem: Problem, batch_size: int, seed: int, device: torch.device) -> Iterator[Sequence[Tensor]]:
@@ -91,11 +128,14 @@ class Judge:
     ) -> None:
         folds, self._watches = training.problem.folds, training.watches
         self._weights, self._patience = weights, training.params["patience"] or math.inf
-        samples = [fold.train[watch.train_positions] for fold, watch in zip(folds, self._watches, strict=True)]
+        samples = [watch.train_rows for watch in self._watches]
         self._predict_train = model.Predictor(arch, weights, inputs, states, samples)
         self._predict_valid = model.Predictor(arch, weights, inputs, states, [fold.valid for fold in folds])
         self.best = {name: view.clone() for name, view in weights.exact.items()}
         self.active = list(range(len(folds)))
+        self._kept, self._current = (
+            [[view[k] for view in views.values()] for k in self.active] for views in (self.best, weights.exact)
+        )
 
     def __call__(self, epoch: int) -> None:
         self._weights.round_down()
@@ -104,20 +144,19 @@ class Judge:
             if not math.isfinite(self._watches[k].update(epoch, valid[k], lambda k=k: train()[k])):  # type: ignore[misc]
                 raise PrunedError(f"diverged: fold {k}'s loss is not finite at epoch {epoch}")
         improved = [k for k in self.active if self._watches[k].best_step == epoch]
-        for name, view in self._weights.exact.items():
-            for k in improved:
-                self.best[name][k] = view[k]
+        if improved:
+            kept, current = ([t for k in improved for t in folds[k]] for folds in (self._kept, self._current))
+            torch._foreach_copy_(kept, current)
         self.active = [k for k in self.active if epoch - self._watches[k].best_step < self._patience]
 
 
 @torch.inference_mode()
 def fit(training: Training) -> None:
-    if training.device == "auto":
-        training.device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_num_threads(training.n_threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay into denormals, which are slow
     try:
-        _train(training, torch.device(training.device))
+        with devices.own_stream(training.device):
+            _train(training, torch.device(training.device))
     finally:
         torch.set_flush_denormal(False)
 
@@ -125,18 +164,18 @@ def fit(training: Training) -> None:
 def _train(training: Training, device: torch.device) -> None:
     problem, n_rows = training.problem, max(len(fold.train) for fold in training.problem.folds)
     params: Params = training.params | {"batch_size": min(training.params["batch_size"], n_rows)}
-    arch, states, inputs, targets = prepare(problem, params, device)
-    generator = torch.Generator(device).manual_seed(training.seed)
-    weights = Buffer(arch, len(states), inputs.dense.dtype, device)
-    initialise(weights, arch, params["embedding_scale"], generator)
-    step = Step(arch, weights, inputs, targets, problem.objective, params, generator)
+    arch, states, examples = prepare(problem, params, device)
+    orders, inputs = epochs(problem, params["batch_size"], training.seed, device), examples.inputs
+    make, first = partial(make_step, arch, examples, params, len(states), training.seed), next(orders)
+    built, step = replay.stepper(make, first, params["optimizer"])
+    weights = built.weights
     average = Buffer(arch, len(states), inputs.dense.dtype, device) if params["averaging"] else weights
     judge = Judge(training, arch, average, inputs, states)
     schedule, n_steps = SCHEDULES[params["schedule"]], params["epochs"] * -(-n_rows // params["batch_size"])
 
     started, n_done, n_stages, done = time.time(), 0, 0, 0.0
     seconds = max(1e-9, (training.deadline - started) * 0.95)  # the rest is for the last scoring
-    for epoch, batches in enumerate(epochs(problem, params["batch_size"], training.seed, device), 1):
+    for epoch, batches in enumerate(itertools.chain([first], orders), 1):
         for rows in batches:
             step(rows, params["learning_rate"] * schedule(done))
             if average is not weights and n_done % _AVERAGE_EVERY == 0:
@@ -152,6 +191,8 @@ def _train(training: Training, device: torch.device) -> None:
                 break
         judge(epoch)
         last = done >= 1 or not judge.active
+        if epoch == 1 or last:  # every buffer is made once, so this is the most that it holds
+            training.peak_bytes = devices.held_bytes(training.device)
         while n_stages < min(_N_STAGES, max(1, int(done * _N_STAGES))):
             n_stages += 1
             training.on_stage(n_stages >= _FIRST_PRUNABLE_STAGE and not last)

@@ -1,0 +1,221 @@
+"""Run and reopen sweeps from Python. Training and tracking happen in other processes."""
+
+import json
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from time import time as now
+from typing import TYPE_CHECKING, Any, Literal
+
+from hpo.errors import InputError
+from hpo.settings import Settings
+from hpo.work.aside import call_aside, release_spare, warm_spare
+
+if TYPE_CHECKING:
+    import optuna
+    import pandas as pd
+
+    from hpo.results.model import Model
+    from trainers.watch import Array
+
+Table = Any  # a path, a data frame, or anything that pandas makes one from
+FilePath = str | os.PathLike[str]
+
+
+def run(
+    source: Table,
+    /,
+    target: str | int | None = None,
+    *,
+    name: str | None = None,
+    time: str | float | None = None,
+    trials: int | None = None,
+    metric: str | None = None,
+    models: Sequence[str] | Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    verbose: bool = True,
+    home: FilePath | None = None,
+    storage: str | None = None,
+    tracking_uri: str | None = None,
+    **options: Any,
+) -> "SweepResult":
+    """Start or resume a sweep on a table or from a sweep file, as `hpo run` does, and wait for its result.
+
+    `options` are the sweep file's other keys without their sections, such as `drop`, `folds` or `holdout`.
+    """
+    started, settings = now(), Settings.from_environment(home, storage, tracking_uri)
+    if device not in ("auto", "cpu", "cuda") or not (workers is None or (isinstance(workers, int) and workers > 0)):
+        raise InputError(f"Expected device auto, cpu or cuda, and 1 or more workers; found {device!r} and {workers!r}.")
+    warm_spare("hpo.api.session")
+
+    from hpo.spec.code import trust_of
+    from hpo.spec.load import as_keys, as_option, load_spec
+
+    if not _is_path(source):  # a frame may differ each time that a cell is run, so it does not resume unless named
+        stem = re.sub(r"\W+", "-", str(target)).strip("-")[:40] or "sweep"
+        name = name or f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+    options |= {"target": target, "name": name, "time": time, "trials": trials, "metric": metric, "models": models}
+    with tempfile.TemporaryDirectory() as scratch:
+        path, options["path"] = _as_file(source, Path(scratch, "frame"), options), options.pop("data", None)
+        for key in ("path", "test"):
+            options[key] = (
+                None if options.get(key) is None else str(_as_file(options[key], Path(scratch, key), options))
+            )
+        spec = load_spec(path, as_keys(**json.loads(json.dumps(options, default=_plain))), as_option)
+        settings = settings.trusting(trust_of(spec, path if _is_path(source) else Path(path.name)))
+        try:
+            call_aside("hpo.api.session:run", spec, settings, workers, device, started, verbose)
+        except InputError as error:
+            raise InputError(re.sub(rf"{re.escape(scratch)}/\w+\.parquet", "The data frame", str(error))) from None
+        finally:
+            if spec.paths:  # it has imported the user's code, which may be edited before the next call
+                release_spare()
+    return SweepResult(settings, spec.name)
+
+
+def load(
+    name: str,
+    *,
+    home: FilePath | None = None,
+    storage: str | None = None,
+    tracking_uri: str | None = None,
+    allow: Sequence[str] = (),
+) -> "SweepResult":
+    """Reopen a sweep. `allow` lists the modules that it may import, if it was run from another home."""
+    return SweepResult(Settings.from_environment(home, storage, tracking_uri, allow), name)
+
+
+def _is_path(table: Table) -> bool:
+    return isinstance(table, str | os.PathLike)
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, range | set) or hasattr(value, "tolist"):
+        return value.tolist() if hasattr(value, "tolist") else list(value)
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    raise InputError(f"A sweep cannot store {value!r:.80}. Give code by its import path, as text.")
+
+
+def _as_file(table: Table, stem: Path, options: dict[str, Any]) -> Path:
+    """A frame's categorical columns are added to `options`, since their values may be numbers."""
+    if _is_path(table):
+        return Path(table).expanduser()
+    import pyarrow.parquet
+
+    from hpo.data.frame import Frame
+
+    frame, given = Frame(table), options.get("categorical") or []
+    coded = [name for name, kind in zip(frame.names, frame.frame.dtypes, strict=True) if kind.name == "category"]
+    if coded := [name for name in coded if name.casefold() != str(options["target"]).casefold()]:
+        options["categorical"] = (
+            list(dict.fromkeys([*([given] if isinstance(given, str) else given), *coded]))
+            if stem.name != "test"
+            else given or None
+        )
+    pyarrow.parquet.write_table(frame.read(), path := stem.with_suffix(".parquet"), compression=None)
+    return path
+
+
+class SweepResult:
+    """A sweep as it stood when this was made."""
+
+    def __init__(self, settings: Settings, name: str) -> None:
+        from hpo.results.summary import summarise
+        from hpo.stores.database import Database
+        from hpo.stores.ledger import Ledger
+
+        self._settings, self._ledger, self.name = settings, Ledger.open(Database(settings), name), name
+        self._models: dict[str, Model] = {}
+        self.summary: dict[str, Any] = summarise(self._ledger)  # what `hpo status --json` prints
+        self.best: dict[str, Any] = self.summary["best"]  # model, number, score, params, ...
+        self.estimate: dict[str, float] = self.summary["estimate"]  # score, low, high
+
+    def __repr__(self) -> str:
+        from hpo.results.summary import answer
+
+        return f"<SweepResult {self.name!r}, {self.summary['trials']['complete']} trials. {answer(self.summary)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"A sweep lives in its stores. Reopen it with hpo.load({self.name!r}), or export its model.")
+
+    @cached_property
+    def leaderboard(self) -> "pd.DataFrame":
+        """A row for each trial, best first."""
+        import pandas as pd
+
+        from hpo.results.summary import describe, list_trials
+
+        columns = ["model", "number", "state", "score", "train_score", "fit", "seconds", "params", "run_id"]
+        return pd.DataFrame(describe(self._ledger, list_trials(self._ledger)), columns=columns)
+
+    @cached_property
+    def studies(self) -> dict[str, "optuna.Study"]:
+        """By model."""
+        import optuna
+
+        storage = optuna.storages.RDBStorage(self._settings.storage)
+        return {
+            model: optuna.load_study(study_name=f"{self.name}/{model}", storage=storage)
+            for model in self._ledger.studies
+        }
+
+    @property
+    def classes(self) -> "Array":
+        """In the order of `predict_proba`'s columns. Of two, the second is the positive one."""
+        return self.open_model().classes
+
+    def predict(self, rows: Table, model: str = "ensemble") -> "Array":
+        """In the target's own units or labels. `model` is `ensemble`, `best`, MODEL or MODEL/NUMBER."""
+        return self._predict(rows, model, proba=False)
+
+    def predict_proba(self, rows: Table, model: str = "ensemble") -> "Array":
+        return self._predict(rows, model, proba=True)
+
+    def _predict(self, rows: Table, choice: str, *, proba: bool) -> "Array":
+        from hpo.data.frame import Frame
+        from hpo.data.read import Reader
+        from hpo.spec.types import Format
+
+        schema = (model := self.open_model(choice)).schema
+        if _is_path(rows):
+            return model.predict_rows(Reader(Path(rows).expanduser(), Format(), schema.header), proba=proba)
+        return model.predict_rows(Frame(rows, schema.positions), proba=proba)
+
+    def open_model(self, choice: str = "ensemble") -> "Model":
+        from hpo.results.conclude import choose_recipe, open_model
+        from hpo.stores.files import Files
+
+        if choice not in self._models:
+            files = Files(self._ledger)
+            self._models[choice] = open_model(self._ledger, files, choose_recipe(self._ledger, files, choice))
+        return self._models[choice]
+
+    def report(
+        self,
+        out: FilePath | None = None,
+        *,
+        model: str = "ensemble",
+        learning_curve: bool = False,
+        predictions: FilePath | None = None,
+        importances: FilePath | None = None,
+    ) -> Path:
+        """As `hpo report`. Returns the page's path."""
+        from hpo.report import Request
+
+        tables = [Path(path) if path else None for path in (predictions, importances)]
+        request = Request(Path(out or f"{self.name}.html"), model, learning_curve, *tables)
+        call_aside("hpo.report.page:write_report", self._settings, self.name, request)
+        return request.out
+
+    def export(self, folder: FilePath, *, model: str = "ensemble", register: str | None = None) -> str:
+        """As `hpo export`. Returns what `mlflow.pyfunc.load_model` takes: the registered URI, or else the folder."""
+        return call_aside(
+            "hpo.stores.registry:export", self._settings, self.name, model, Path(folder), register
+        ) or str(folder)

@@ -1,0 +1,70 @@
+"""Read the columns that are neither the target nor features: weights, groups, times and ids."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hpo.data.infer import infer_column
+from hpo.data.schema import match_name
+from hpo.data.sheet import Sheet
+from hpo.data.target import Target
+from hpo.errors import InputError, hint
+from hpo.spec.types import Data, Validation
+from trainers.watch import Array
+
+
+def find_column(name: str, sheet: Sheet, role: str) -> str:
+    names = sheet.batch.column_names
+    if (match := match_name(name, names)) is None:
+        advice = hint(name, names)
+        if role == "target" and not advice.startswith("Did"):
+            advice += " If the file has no header, give --no-header and the column's number."
+        raise InputError(f"{sheet.where} has no column {name!r} ({role}). {advice}")
+    return match
+
+
+def read_weights(sheet: Sheet, data: Data, labelled: Array) -> Array:
+    """Empty if there are none. A row that is not `labelled` needs none."""
+    if data.weight is None:
+        return np.empty(0)
+    cells = sheet.cells(find_column(data.weight, sheet, "data.weight"))
+    weights = sheet.numbers(cells).values
+    if len(bad := np.flatnonzero(~(weights >= 0) & labelled)):
+        raise cells.error(bad[0], "is not a weight: expected a number of 0 or more.")
+    return weights
+
+
+def read_units(sheet: Sheet, validation: Validation) -> Array:
+    """Each row's group, or its rank in time. Empty if rows are independent."""
+    if validation.column is None:
+        return np.empty(0)
+    name, in_time = find_column(validation.column, sheet, "validation.column"), validation.method == "time"
+    cells = sheet.cells(name)
+    column, values = infer_column(sheet, name, categorical=not in_time, insist=True)
+    if in_time and column.kind == "categorical":
+        raise cells.error(0, "is neither a date nor a number, so the rows cannot be put in time order.")
+    if len(missing := np.flatnonzero(np.isnan(values))):
+        raise cells.error(missing[0], f"leaves the row's {validation.method} unknown. Fill it in or remove the row.")
+    return np.unique(values, return_inverse=True)[1].astype(np.int32)
+
+
+def read_ids(sheet: Sheet, name: str | None) -> Array:
+    if name is None:
+        return np.empty(0)
+    text = pc.utf8_trim_whitespace(sheet.batch[name].cast(pa.string()).fill_null(""))
+    return np.asarray(text.cast(pa.binary()).to_numpy(), "S")
+
+
+def read_class_weights(data: Data, target: Target) -> Array:
+    if data.class_weight is None:
+        return np.empty(0)
+    if not target.labels:
+        raise InputError("data.class_weight needs classes, and this is a regression. data.weight weighs rows.")
+    if isinstance(data.class_weight, str):
+        return np.full(len(target.labels), np.nan)
+    weights = np.ones(len(target.labels))
+    for label, weight in data.class_weight.items():
+        if (found := match_name(label, target.labels)) is None:
+            raise InputError(f"data.class_weight: there is no class {label!r}. {hint(label, target.labels)}")
+        weights[target.labels.index(found)] = weight
+    return weights

@@ -1,0 +1,60 @@
+"""Write tables and pages, whole or not at all, and never over an input."""
+
+import csv
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hpo.errors import InputError
+
+# Text that a spreadsheet would run. Labels such as "-1", "+" and "<=50K" are not, and stay as they are.
+_FORMULA = r"^([=@]\S|[=@]\s+\S|[-+].*[(|!])"
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+
+
+def check_output(out: Path, inputs: Iterable[str | Path | None], suffixes: Collection[str] = TABLE_SUFFIXES) -> None:
+    if any(path and out.exists() and Path(path).exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"The output would overwrite the input table {out}. Choose another name.")
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise InputError(f"The output must be a file ending in {', '.join(suffixes)}; found {out}.")
+    if not out.parent.is_dir():
+        raise InputError(f"The output's folder {out.parent} does not exist.")
+
+
+@contextmanager
+def drafted(out: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".hpo") as scratch:
+        yield (draft := Path(scratch, out.name))
+        draft.replace(out)
+
+
+def write_table(out: Path, first: pa.Table, rest: Iterable[pa.Table] = ()) -> None:
+    with drafted(out) as draft:
+        (_write_parquet if out.suffix.lower() == ".parquet" else _write_csv)(draft, first.schema, chain([first], rest))
+
+
+def _as_text(column: pa.Array) -> list[object]:
+    if pa.types.is_string(column.type):
+        column = pc.replace_substring_regex(column, _FORMULA, r"'\1")
+    return list(column.to_pylist())
+
+
+def _write_csv(path: Path, schema: pa.Schema, batches: Iterator[pa.Table]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n", delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        writer.writerow(_as_text(pa.array(schema.names)))
+        for batch in batches:
+            writer.writerows(zip(*map(_as_text, batch.columns), strict=True))
+
+
+def _write_parquet(path: Path, schema: pa.Schema, batches: Iterator[pa.Table]) -> None:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        for batch in batches:
+            writer.write_table(batch)

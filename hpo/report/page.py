@@ -1,0 +1,248 @@
+"""Write the report: the answer first, then what lies behind it."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from hpo.data.write import check_output, drafted, write_table
+from hpo.errors import InputError
+from hpo.report import Request, charts, insight
+from hpo.report.subject import Subject
+from hpo.results.summary import Document, describe, number, spell_interval, summarise
+from hpo.settings import Settings
+from hpo.stores.database import Database
+from hpo.stores.ledger import Ledger
+from hpo.stores.records import Interval
+from trainers import pipeline
+
+_MAX_TERMS = 40
+_ADVICE = {
+    "underfit": "It does little better on its own training rows. Try a more flexible model (a higher degree, deeper "
+    "trees, a wider network), less regularisation, longer training, or new features.",
+    "overfit": "Much of what it learned does not carry over to new rows. Try more rows, a simpler model (a lower "
+    "degree, larger leaves), more regularisation (a penalty, dropout), or fewer features with `selection`.",
+    "good fit": "What it learned carries over to new rows, and no trial of this sweep does clearly better. "
+    "Further gains are likelier to come from new features, more rows or other models than from more tuning.",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    note: str
+    charts: list[str] = field(default_factory=list)
+    table: list[list[str]] = field(default_factory=list)  # the first row is the header
+
+
+def write_report(settings: Settings, name: str, request: Request) -> Document:
+    ledger = Ledger.open(Database(settings), name)
+    inputs, tables = (
+        (ledger.sweep.spec.data.path, ledger.sweep.spec.data.test),
+        (request.predictions, request.importances),
+    )
+    check_output(request.out, inputs, (".html", ".htm"))
+    for path in filter(None, tables):
+        check_output(path, inputs)
+    if request.predictions and request.importances and request.predictions.resolve() == request.importances.resolve():
+        raise InputError("The predictions and the importances need a file each.")
+    subject = Subject(ledger, request.model)
+    summary, leads = summarise(ledger), {trial.model: subject.lead_over(trial) for trial in subject.leaders[1:]}
+    loadable = [trial for trial in subject.leaders if not trial.dropped]
+    importances = {trial.name: found for trial in loadable if (found := insight.feature_importance(subject, trial))}
+    terms = {t.name: insight.coefficients(subject, t) for t in loadable if t.model == "linear"}
+    shown = describe(ledger, [subject.trial])[0]
+    sections = [_models(subject, summary, leads), _search(subject), _training(subject, request), _predictions(subject)]
+    sections += [_importance(subject, importances), *(_coefficients(subject, *item) for item in terms.items())]
+    sections.append(Section(f"Parameters of {subject.trial.name}", "", table=_parameters(subject)))
+    answer = _answer(subject, leads, shown)
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    folds = ledger.sweep.spec.validation.describe(ledger.sweep.n_folds)
+    facts = f"Target {summary['target']}; {summary['task']}; {summary['rows']:,} rows; {folds}."
+    page = templates.get_template("page.html").render(
+        name=name,
+        facts=facts,
+        answer=answer,
+        advice=_ADVICE.get(shown["fit"], ""),
+        sections=[s for s in sections if s.charts or s.table],
+    )
+    with drafted(request.out) as draft:
+        draft.write_text(page, "utf-8")
+    if request.predictions:
+        write_table(request.predictions, subject.out_of_fold())
+    if request.importances:
+        write_table(request.importances, _importance_table(subject, importances))
+    return {
+        "sweep": name,
+        "answer": answer,
+        "trial": subject.trial.name,
+        "fit": shown["fit"],
+        "leads": {model: lead.model_dump() for model, lead in leads.items() if math.isfinite(lead.score)},
+        "coefficients": {term: values.tolist() for found in terms.values() for term, values in found.items()},
+        "paths": [str(path) for path in (request.out, *tables) if path],
+    }
+
+
+def _answer(subject: Subject, leads: dict[str, Interval], shown: Document) -> list[str]:
+    result, metric, ledger = subject.result, subject.scorer.name, subject.ledger
+    members = [ledger.trials[trial] for trial in result.recipe.members]
+    models = ", ".join(dict.fromkeys(trial.model for trial in members))
+    lines = [
+        f"Use the ensemble of {len(members)} trials ({models})." if len(members) > 1 else f"Use {members[0].name}."
+    ]
+    if result.estimate:
+        lines[0] += f" Expect {metric} {spell_interval(result.estimate.model_dump())} on new rows, as a 95% interval."
+    if result.test:
+        lines[0] += f" On the test rows it scored {spell_interval(result.test.model_dump())}."
+    first = subject.leaders[0]
+    line = f"The best single model is {first.model} ({first.name}: {number(first.score)})."
+    clear = [model for model, lead in leads.items() if lead.low > 0]
+    if clear:
+        line += f" Its lead over {', '.join(clear)} is more than noise."
+    if close := [model for model in leads if model not in clear]:
+        line += f" Its lead over {', '.join(close)} is within noise."
+    scores = f"{number(shown['train_score'])} on its training rows, {number(shown['score'])} on validation rows"
+    return [*lines, line, f"Verdict on {subject.trial.name}: {shown['fit'] or 'none'} ({scores})."]
+
+
+def _models(subject: Subject, summary: Document, leads: dict[str, Interval]) -> Section:
+    totals = {model["model"]: model for model in summary["models"]}
+    header = [
+        "trial",
+        subject.scorer.name,
+        "training",
+        "fit",
+        "behind the first by",
+        "seconds",
+        "trials",
+        "seconds in all",
+        "in ensemble",
+    ]
+    rows = [header]
+    for trial, found in zip(subject.leaders, describe(subject.ledger, subject.leaders), strict=True):
+        model, lead = totals[trial.model], leads.get(trial.model)
+        weight = sum(
+            w for t, w in subject.result.recipe.members.items() if subject.ledger.trials[t].model == trial.model
+        )
+        behind = f"{number(lead.score)} ± {number(lead.high - lead.score)}" if lead else ""
+        costs = [f"{trial.seconds:.2f}", f"{sum(model['trials'].values()):,}", f"{model['seconds']:,.1f}"]
+        rows.append(
+            [
+                trial.name,
+                number(trial.score),
+                number(trial.train_score),
+                found["fit"] or "",
+                behind,
+                *costs,
+                f"{weight:.0%}",
+            ]
+        )
+    note = (
+        f"Each model's best trial. A constant scores {number(summary['baseline'])}. Differences are paired on the same "
+        "rows, with early stopping chosen on other rows, and ± is a 95% interval. More trials mean more luck."
+    )
+    return Section("Models", note, table=rows)
+
+
+def _search(subject: Subject) -> Section:
+    metric = subject.scorer.name
+    by_model = {trial.model: subject.ledger.ranked(trial.model) for trial in subject.leaders}
+    drawn = [charts.progress("Search progress", by_model, metric)]
+    for model, trials in by_model.items():
+        if found := insight.parameter_importance(trials, metric):
+            drawn.append(charts.bars(f"Parameter importance: {model}", found, "share"))
+    return Section(
+        "Search", "Importance needs 6 complete trials that differ in 2 parameters, and is rough below 30.", drawn
+    )
+
+
+def _training(subject: Subject, request: Request) -> Section:
+    drawn, metric, trials = [], subject.scorer.name, subject.ledger.ranked(subject.trial.model)
+    for trial in subject.leaders:
+        curves = {
+            name: curve for name, curve in sorted(subject.files.predictions(trial).items()) if name.endswith("_loss")
+        }
+        if any(len(curve) > 1 for curve in curves.values()):
+            step = "round" if trial.model in ("lightgbm", "xgboost", "gbdt") else "epoch"
+            drawn.append(charts.loss_curves(f"Loss curves: {trial.name}", curves, step))
+    values = insight.varying(trials)
+    for name in list(insight.parameter_importance(trials, metric) or values)[:2]:
+        points = [(value, trial.train_score, trial.score) for value, trial in zip(values[name], trials, strict=True)]
+        drawn.append(
+            charts.train_and_validation(
+                f"Validation curve: {subject.trial.model}", points, name, metric, len(values) == 1
+            )
+        )
+    if request.learning_curve and (sizes := insight.learning_curve(subject)):
+        drawn.append(
+            charts.train_and_validation(f"Learning curve: {subject.trial.name}", sizes, "training rows", metric, True)
+        )
+    note = "Training scores are on up to 1,000 rows of each fold."
+    return Section("Training", note + " Other parameters vary too along a validation curve." * (len(values) > 1), drawn)
+
+
+def _predictions(subject: Subject) -> Section:
+    rows, predicted, labels = subject.rows, subject.predictions, subject.schema.labels
+    if labels:
+        drawn = [charts.confusion("Confusion", rows.y, subject.recipe.decided(predicted).argmax(1), labels)]
+        drawn += [charts.roc("ROC", rows, predicted, labels), charts.calibration("Calibration", rows, predicted)]
+    else:
+        actual, predicted = subject.scorer.to_original(rows.y), subject.scorer.to_original(predicted)
+        drawn = [charts.scatter("Predicted against actual", actual, predicted, ("actual", "predicted"), 1)]
+        drawn.append(charts.scatter("Residuals", predicted, actual - predicted, ("predicted", "actual - predicted"), 0))
+    whose = "the ensemble" if subject.choice == "ensemble" else subject.trial.name
+    note = f"Of {whose}, each row by models that did not train on it."
+    return Section(
+        "Predictions",
+        note + f" Confusion shows the {charts.MAX_CLASSES} commonest classes." * (len(labels) > charts.MAX_CLASSES),
+        drawn,
+    )
+
+
+def _importance(subject: Subject, importances: dict[str, insight.Importance]) -> Section:
+    names = [column.name for column in subject.schema.used]
+    drawn = [
+        charts.bars(f"{trial}, by {found.method}", dict(zip(names, found.shares, strict=True)), "share")
+        for trial, found in importances.items()
+    ]
+    note = (
+        "Averaged over the folds. Gain is the training loss that a column's splits removed. Permutation is the rise in "
+        "validation loss when the column is shuffled. Columns that carry the same information share their importance."
+    )
+    return Section("Feature importance", note, drawn)
+
+
+def _importance_table(subject: Subject, importances: dict[str, insight.Importance]) -> pa.Table:
+    shares = [found.shares for found in importances.values()]
+    table = pa.table(
+        [[column.name for column in subject.schema.used], *shares], ["column", *(t.split("/")[0] for t in importances)]
+    )
+    return table.take(np.argsort(-shares[0], kind="stable")) if shares else table
+
+
+def _coefficients(subject: Subject, name: str, terms: dict[str, Any]) -> Section:
+    trial, labels = next(trial for trial in subject.leaders if trial.name == name), subject.schema.labels
+    outputs = list(labels[-1:] if len(labels) == 2 else labels[:10]) or ["coefficient"]
+    shown = (
+        list(terms) if len(terms) <= _MAX_TERMS else sorted(terms, key=lambda t: -np.abs(terms[t]).max())[:_MAX_TERMS]
+    )
+    logged = (
+        subject.schema.transform != "none" or pipeline.read_label(subject.files.checkpoint(trial)).transform != "none"
+    )
+    unit = "log odds" if labels else "the log of the target" if logged else "the target"
+    note = f"The mean over the folds, as changes in {unit}"
+    note += " per robust standard deviation." if trial.params["scaling"] == "robust" else " per unit of each column."
+    note += f" These are the {_MAX_TERMS} largest of {len(terms):,}." * (len(terms) > _MAX_TERMS)
+    rows = [[term, *map(number, terms[term][: len(outputs)])] for term in shown]
+    return Section(f"Coefficients of {name}", note, table=[["term", *outputs], *rows])
+
+
+def _parameters(subject: Subject) -> list[list[str]]:
+    values = {
+        name: number(v) if isinstance(v, float) else str(v) for name, v in subject.trial.params.items() if v != ""
+    }
+    return [["parameter", "value"], *map(list, values.items())]

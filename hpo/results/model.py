@@ -1,0 +1,85 @@
+"""The model that a sweep delivers. It needs neither store, so an exported model runs this same code."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpo.data.schema import Schema
+from hpo.data.sheet import Sheet, Source
+from hpo.errors import InputError
+from hpo.results.recipe import Recipe
+from trainers import find_family, pipeline
+from trainers.contract import Predict
+from trainers.watch import Array
+
+FORMAT = 1
+_DESCRIPTION = "model.json"
+_BATCH_CELLS = 2_000_000
+
+
+class Model:
+    def __init__(self, schema: Schema, recipe: Recipe, checkpoints: Mapping[int, Path]) -> None:
+        self.schema, self.recipe, self._checkpoints = schema, recipe, checkpoints
+
+    @property
+    def families(self) -> list[str]:
+        return sorted({pipeline.read_label(folder).family for folder in self._checkpoints.values()})
+
+    @property
+    def imports(self) -> list[str]:
+        """What its members import as they load."""
+        return sorted({module for key in self.families for module in find_family(key).loads})
+
+    @cached_property
+    def members(self) -> dict[int, Predict]:
+        """Once these are loaded, the checkpoints are no longer needed."""
+        return {trial: pipeline.load(folder) for trial, folder in self._checkpoints.items()}
+
+    def predict(self, x: Array) -> Array:
+        """Numbers in the target's own units, or (rows, classes) probabilities."""
+        batches = np.array_split(x, min(len(x), -(-x.size // _BATCH_CELLS)))
+        blends = [self.recipe.combine({trial: f(batch) for trial, f in self.members.items()}) for batch in batches]
+        return pipeline.from_log(np.concatenate(blends), self.schema.transform)
+
+    def predict_rows(self, source: Source, *, proba: bool = False) -> Array:
+        """Numbers, labels in their Python type, or probabilities."""
+        if proba and not self.schema.labels:
+            raise InputError("Probabilities need classes, and this model is a regression.")
+        sheets = Sheet.batches(source, self.schema.decimal)
+        if not (batches := [self.predict(self.schema.encode(sheet)) for sheet in sheets]):
+            raise InputError(f"{source.where} has no rows of data.")
+        predictions = np.concatenate(batches)
+        return (
+            predictions if proba or not self.schema.labels else self.classes[self.recipe.decided(predictions).argmax(1)]
+        )
+
+    @property
+    def classes(self) -> Array:
+        labels: list[Any] = list(self.schema.labels)
+        if self.schema.numeric_labels or {label.lower() for label in labels} == {"true", "false"}:
+            return np.array([json.loads(label.lower()) for label in labels])
+        return np.array(labels, object)
+
+    def describe_in(self, folder: Path) -> Path:
+        """With `copy_members`, this writes what `load` reads."""
+        folder.mkdir()
+        parts = {"format": FORMAT, "schema": self.schema.model_dump(), "recipe": self.recipe.model_dump()}
+        (folder / _DESCRIPTION).write_text(json.dumps(parts))
+        return folder
+
+    def copy_members(self, folder: Path) -> None:
+        for trial, checkpoint in self._checkpoints.items():
+            shutil.copytree(checkpoint, folder / str(trial))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Model":
+        parts = json.loads((folder / _DESCRIPTION).read_text())
+        if parts["format"] > FORMAT:
+            raise InputError(f"The model in {folder} was stored by a newer version of hpo. Upgrade to open it.")
+        recipe = Recipe(**parts["recipe"])
+        return cls(Schema(**parts["schema"]), recipe, {trial: folder / str(trial) for trial in recipe.members})

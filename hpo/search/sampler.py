@@ -1,0 +1,92 @@
+"""Optuna's samplers, reading an in-memory copy of one study's recent and best trials."""
+
+import importlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+    distribution_to_json,
+)
+from optuna.trial import TrialState
+
+from hpo.metrics import as_loss
+from hpo.spec.types import Spec
+from hpo.stores.records import Trial
+from trainers.space import Params, Range, Space, nearest
+
+N_DRAWS = 5  # from the sampler, for one that is new and affordable
+_HISTORY = 100  # the sampler sees the best this many and the latest this many, so its cost stays level
+_COST_EXPONENT = 0.002  # to the sampler, ten times the seconds is as bad as 0.5% more loss
+
+
+class Sampler:
+    def __init__(self, space: Space, spec: Spec) -> None:
+        self._space, self._spec, self._method = space, spec, spec.search.method
+        self.distributions: dict[str, BaseDistribution] = {}
+        for name, domain in space.items():
+            if isinstance(domain, tuple):
+                self.distributions[name] = CategoricalDistribution(domain)
+            elif isinstance(domain, Range) and domain.whole:
+                self.distributions[name] = IntDistribution(int(domain.low), int(domain.high), log=domain.log)
+            elif isinstance(domain, Range):
+                self.distributions[name] = FloatDistribution(domain.low, domain.high, log=domain.log)
+        self._mirror, self._values = optuna.create_study(), list[float | None]()
+        if self._method == "gp":
+            importlib.import_module("torch")  # now, rather than at the first fit, when the sweep is locked
+
+    def _inside(self, params: Params) -> Params:
+        """Those of `params` that are searched and lie in today's space."""
+        given = {name: params[name] for name in self.distributions if name in params}
+        return {name: value for name, value in given.items() if nearest(self._space[name], value) == value}
+
+    def stored_form(self, params: Params) -> dict[str, tuple[float, str]]:
+        """Optuna's internal value and distribution, for each parameter that it can hold."""
+        held = {name: (self.distributions[name], value) for name, value in self._inside(params).items()}
+        return {name: (float(d.to_internal_repr(value)), distribution_to_json(d)) for name, (d, value) in held.items()}
+
+    def teach(self, trial: Trial) -> None:
+        if trial.state not in ("complete", "pruned") or self._method not in ("tpe", "gp"):
+            return
+        if len(params := self._inside(trial.params)) < len(self.distributions):
+            return
+        metric, value, stages = str(self._spec.metric), None, {}
+        if trial.state == "complete":
+            value = as_loss(metric, trial.score or 0.0)
+            if self._spec.budget.trials is None:
+                value += abs(value) * (max(trial.seconds, 0.1) ** _COST_EXPONENT - 1)
+        elif self._method == "gp":  # it ignores pruned trials, and would go on proposing them
+            value = max((known for known in self._values if known is not None), default=None)
+        elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
+            stages = {i: as_loss(metric, score) for i, score in enumerate(trial.stages) if score is not None}
+        state = TrialState.PRUNED if value is None else TrialState.COMPLETE
+        self._mirror.add_trial(
+            optuna.create_trial(
+                state=state, value=value, params=params, distributions=self.distributions, intermediate_values=stages
+            )
+        )
+        self._values.append(value)
+
+    def forget(self, leaders: Sequence[Trial], newest_first: Iterable[Trial]) -> None:
+        if len(self._values) > 3 * _HISTORY:
+            self._mirror, self._values = optuna.create_study(), []
+            for _, trial in sorted({t.id: t for t in (*leaders[:_HISTORY], *islice(newest_first, _HISTORY))}.items()):
+                self.teach(trial)
+
+    def draw(self, seed: int) -> Iterator[Params]:
+        """The method's suggestions, then random ones in case it is stuck on configurations already tried."""
+        samplers: list[optuna.samplers.BaseSampler] = [optuna.samplers.RandomSampler(seed)] * N_DRAWS
+        if self._method == "tpe":
+            tpe = optuna.samplers.TPESampler(seed=seed, multivariate=True, n_startup_trials=3, constant_liar=False)
+            samplers = [tpe] * N_DRAWS + samplers
+        elif self._method == "gp":  # it would find the same optimum each time
+            samplers = [optuna.samplers.GPSampler(seed=seed, n_startup_trials=5), *samplers]
+        for sampler in samplers:
+            self._mirror.sampler = sampler
+            asked = self._mirror.ask(self.distributions)
+            self._mirror.tell(asked, state=TrialState.FAIL)
+            yield asked.params

@@ -1,0 +1,90 @@
+"""Run a sweep from this machine: submit it, work on it, and wait for its result. The CLI and the API share this."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Protocol
+
+from hpo.data.prepare import Prepared, prepare
+from hpo.errors import HpoError
+from hpo.memory import available_bytes, trials_that_fit
+from hpo.settings import Settings
+from hpo.spec.types import Spec
+from hpo.stores.ledger import Ledger
+from hpo.work.crew import Crew
+from hpo.work.on_ray import cluster
+from hpo.work.submit import connect, submit
+from hpo.work.worker import Worker, stop_sweep
+
+
+class Audience(Protocol):
+    def say(self, message: str) -> None: ...
+    def introduce(self, prepared: Prepared) -> None: ...
+    def update(self, ledger: Ledger) -> None: ...
+
+
+@contextmanager
+def leaving_on_signals(worker: Worker) -> Iterator[list[int]]:
+    """Yields a list that gains the signal, if one comes."""
+    received: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        received.append(number)
+        worker.leaving = True
+
+    before = {number: signal.signal(number, leave) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def require_model(ledger: Ledger) -> None:
+    if not ledger.count("complete"):
+        ended = ledger.having("failed") or ledger.having("pruned")
+        why = f" The last, {ended[-1].name}, {ended[-1].state}: {ended[-1].why}" if ended else ""
+        raise HpoError(f"No trial of {ledger.name!r} completed.{why}")
+
+
+def run_sweep(
+    spec: Spec,
+    settings: Settings,
+    crew: Crew,
+    audience: Audience,
+    started: float,
+    *,
+    workers: int | None,
+    ray: tuple[str, str] | None = None,
+) -> tuple[Ledger, int | None]:
+    """Returns the sweep, and the signal that stopped it, if one did. `ray` is an address and a device."""
+    prepared = prepare(spec, settings.trust)
+    n_fitting = trials_that_fit(prepared, available_bytes())
+    crew.shrink(workers or n_fitting)
+    audience.introduce(prepared)
+    crew.find_gpus()
+    with ExitStack() as stack:
+        launch = stack.enter_context(cluster(ray[0], workers, ray[1])) if ray else None
+        ledger = submit(database := connect(settings), prepared, started)
+        del prepared
+        check_cluster = launch(settings, spec.name) if launch else lambda: None
+        worker = Worker(database, crew, spec.name, audience.say)
+        received = stack.enter_context(leaving_on_signals(worker))
+
+        def on_tick() -> None:
+            check_cluster()
+            audience.update(worker.ledger)
+
+        worker.run(on_tick, keeps_time=True)
+        if ray and received:  # so that the workers hand back their trials before Ray ends them
+            stop_sweep(database, spec.name, audience.say)
+    ledger.refresh()
+    if failed := [trial for trial in ledger.having("failed") if trial.id > ledger.clock.after_trial]:
+        audience.say(f"{len(failed)} trials failed. The last, {failed[-1].name}: {failed[-1].why}")
+    if n_left := len(ledger.unpublished()):
+        audience.say(
+            f"{n_left} trials are not in MLflow yet. `hpo stop {ledger.name}` or the next run here sends them."
+        )
+    if not received:
+        require_model(ledger)
+    return ledger, next(iter(received), None)

@@ -1,0 +1,8 @@
+# docs/examples/polynomial.md has the lines that make this table.
+name: polynomial
+data: {path: ../polynomial.csv, target: y}
+metric: mse
+search: {method: grid}
+models:
+  linear:
+    space: {penalty: none, degree: [1, 2, 3, 4, 6, 10, 15]}

@@ -1,0 +1,107 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+from hpo.errors import InputError
+from tests.helpers import QUICK_MODELS, make_frame, open_page
+
+HOSTILE = "<script>document.title='x'</script>$\\bad$"
+
+
+def look(path):
+    """The page's title, text and chart texts, and every request that it makes."""
+    with sync_playwright() as playwright:
+        page, requests = open_page(playwright), []
+        page.route("**", lambda route: (requests.append(route.request.url), route.fulfill(path=path)))
+        page.goto("http://127.0.0.1/report.html")
+        assert page.locator("script").count() == 0
+        assert all(
+            box["height"] > 200 for box in (chart.bounding_box() for chart in page.locator(".charts > svg").all())
+        )
+        return page.title(), page.inner_text("body"), " ".join(page.locator("svg text").all_text_contents()), requests
+
+
+def test_a_regression_report_opens_with_the_answer_and_its_tables_hold_the_right_values(finished, tmp_path):
+    page, predictions, importances = (tmp_path / name for name in ("r.html", "p.csv", "i.csv"))
+    options = ["-o", page, "--predictions", predictions, "--importances", importances, "--learning-curve"]
+    found = finished.json("report", "s", *options)
+    _, text, charts, requests = look(page)
+    assert len(requests) == 1
+    assert text.index("Expect rmse") < text.index("Verdict on") < text.index("Models")
+    assert f"{finished.summary['estimate']['score']:.5g}" in text
+    for title in ("Search progress", "Parameter importance", "Loss curves: mlp", "best epoch", "Validation curve",
+                  "Learning curve", "Predicted against actual", "Residuals", "by gain", "by permutation"):  # fmt: skip
+        assert title in charts
+    assert len(found["leads"]) == 2
+
+    table, saved = make_frame(), pd.read_csv(predictions, dtype={"id": str})
+    assert (list(saved.id), list(saved.row)) == (list(table.id), list(range(1, 301)))
+    np.testing.assert_allclose(saved.y, table.y)
+    assert np.sqrt(((saved.y - saved.predicted) ** 2).mean()) == pytest.approx(
+        finished.summary["estimate"]["score"], rel=0.1
+    )
+    shares = pd.read_csv(importances, index_col="column")
+    assert (set(shares.index), set(shares)) == ({"a", "b", "colour", "shop"}, set(QUICK_MODELS))
+    assert set(shares.idxmax()) == {"a"}
+    assert "Expected rmse" in finished.mlflow_runs(kind="sweep")[0].data.tags["mlflow.note.content"]
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_a_report_on_classes_keeps_users_text_as_text(task, place):
+    sweep = place.sweep_file(task, models=["linear", "tree"], budget={"trials": 4}, metric="f1")
+    frame = make_frame(task).rename(columns={"a": HOSTILE}).replace({"y": {"yes": "=1+1<b>", "top": "=1+1<b>"}})
+    frame.to_csv(place.folder / "t.csv", index=False)
+    place.run("run", sweep)
+    place.call("report", "s", "--predictions", "p.csv")
+    title, text, charts, _ = look(place.folder / "s.html")
+    assert title == "s: sweep report"
+    assert HOSTILE in text
+    assert all(name in charts for name in ("Confusion", "ROC", "Calibration", "=1+1<b>", HOSTILE[:20]))
+    saved = pd.read_csv(place.folder / "p.csv")
+    assert "'=1+1<b>" in set(saved.predicted)
+    assert (saved.y == saved.predicted).mean() > 0.75
+
+
+def test_a_report_never_overwrites_the_table_from_whatever_folder(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="overwrite the input"):
+        finished.call("report", "s", "--predictions", finished.folder / "t.csv")
+
+
+@pytest.mark.parametrize(
+    "validation",
+    [
+        {"method": "leave_one_out"},
+        {"method": "repeated_kfold", "folds": 2, "repeats": 2},
+        {"method": "group", "column": "shop", "folds": 3, "holdout": 0.2},
+        {"method": "time", "column": "id", "folds": 3, "holdout": 0.2},
+    ],
+    ids=lambda validation: validation["method"],
+)
+def test_each_validation_method_goes_through_run_report_and_predict(validation, place):
+    n, models = (
+        40 if validation["method"] == "leave_one_out" else 300,
+        {"lightgbm": {"space": {"n_estimators": 9}}, "linear": None},
+    )
+    sweep = place.sweep_file(
+        n=n, data={"weight": "w", "drop": "shop"}, validation=validation, models=models, search={"method": "grid"}
+    )
+    (frame := make_frame(n=n).assign(w=1 + np.arange(n) % 4)).to_csv(place.folder / "t.csv", index=False)
+    summary = place.json("run", sweep)
+    assert summary["estimate"]["low"] < summary["estimate"]["score"] < summary["baseline"] * 0.6
+    assert bool(summary["test"]) == ("holdout" in validation)
+    report = json.loads(
+        place.call("report", "s", "--model", "linear", "--predictions", "p.csv", "--learning-curve", "--json")
+    )
+    assert report["coefficients"]["a"] == [pytest.approx(10, abs=1.5)]
+    saved = pd.read_csv(place.folder / "p.csv").assign(
+        w=lambda d: frame.w[d.row - 1].to_numpy(), e=lambda d: (d.y - d.predicted) ** 2
+    )
+    folds = [saved] if n == 40 else [part for _, part in saved.groupby("fold")]
+    score = json.loads(place.call("best", "s", "--model", "linear", "--json"))["score"]
+    assert score == pytest.approx(np.mean([np.average(part.e, weights=part.w) ** 0.5 for part in folds]))
+    place.call("predict", "s", "t.csv", "-o", "out.csv")
+    assert np.corrcoef(pd.read_csv(place.folder / "out.csv").y, frame.y)[0, 1] > 0.85
