@@ -15,7 +15,7 @@ SWEEPS, DATA = Path(__file__).parent.parent / "sweeps", Path(sys.argv[1])
 def house(home):
     """Mean squared error on each seed's 30%, divided by the variance of the price in its other 70%."""
     table, rows = DATA / "ames_kaggle/train.csv", []
-    for seed in range(6):
+    for seed in range(5):
         options = {"data": table, "seed": seed, "home": home, "verbose": False}
         recipe = hpo.run(SWEEPS / "house-recipe.yaml", name=f"recipe-{seed}", **options)
         sweep = hpo.run(SWEEPS / "house-holdout.yaml", name=f"sweep-{seed}", **options)

@@ -1,4 +1,4 @@
-"""The share of a sweep's CPU time that is not training, and how long the commands take. Linux only.
+"""The share of a sweep's CPU time that is not training, and its peak memory. Linux only.
 
     python benchmarks/overhead.py DATA/ames_kaggle/train.csv --target SalePrice --time 60s
 
@@ -29,13 +29,8 @@ def proportional_bytes(pid):
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
 
 
-def best_of_five(*arguments):
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        subprocess.run([HPO, *arguments], check=True, capture_output=True)
-        times.append(time.perf_counter() - started)
-    return min(times)
+def family(pid):
+    return [pid, *map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
 
 
 def main():
@@ -46,10 +41,7 @@ def main():
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         while process.poll() is None:
             with suppress(OSError):
-                pids = [
-                    process.pid,
-                    *map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()),
-                ]
+                pids = family(process.pid)
                 used |= {pid: cpu_seconds(pid) for pid in pids}
                 peak = max(peak, sum(map(proportional_bytes, pids)))
                 publisher = publisher or next(
@@ -60,8 +52,6 @@ def main():
         print(f"{wall:.1f} s, {summary['trials']}, estimate {summary['estimate']}, peak memory {peak / 2**30:.2f} GB")
         print(f"CPU: {total:.1f} s in all; worker {used[process.pid]:.1f} s, publisher {used[publisher]:.1f} s")
         print(f"not training: {(used[process.pid] + used[publisher]) / total:.1%}")
-        for arguments in (["--help"], ["list"], ["status", "s"], ["best", "s"], ["trials", "s"]):
-            print(f"hpo {' '.join(arguments)}: {best_of_five(*arguments):.2f} s")
 
 
 if __name__ == "__main__":

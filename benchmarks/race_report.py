@@ -44,11 +44,14 @@ def main():
         [name, f"{budget} s", *(change(losses("hpo", budget, tables), losses(peer, 60, tables)) for peer in PEERS)]
         for name, tables in groups.items()
         for budget in BUDGETS
+        if all((table, "hpo", budget) in results.index for table in tables)
     ]
     markdown(["tables", "hpo at", *(f"against {peer}" for peer in PEERS)], rows)
     print(
         "ensemble against best trial at 60 s:", change(losses("hpo", 60), losses("hpo", 60, column="best_trial_loss"))
     )
+    longer = [table for table in TABLES if (table, "hpo", 300) in results.index]
+    print(f"300 s against 60 s on {len(longer)} tables:", change(losses("hpo", 300, longer), losses("hpo", 60, longer)))
     ours = results.xs("hpo", level="entrant").reset_index()
     print("largest overrun:", (ours.wall - ours.budget).max().round(1), "s")
     places = [np.digitize(row.loss, [row.estimate["low"], row.estimate["high"]]) for row in ours.itertuples()]

@@ -1,6 +1,6 @@
 """What each training technique adds: python benchmarks/techniques.py DATA
 
-One fold of each table, a first configuration as the base, one thing changed at a time, the mean of 4 seeds.
+One fold of each table, a first configuration as the base, one thing changed at a time, the mean of 3 seeds.
 A cell is the change in cross-fitted validation loss, so above zero the base is better.
 """
 
@@ -21,7 +21,7 @@ from hpo.spec.load import load_spec
 from trainers import FAMILIES
 from trainers.contract import Training
 
-SEEDS = (0, 1, 2, 3)
+SEEDS = (0, 1, 2)
 TABLES = ("california", "adult", "diamonds", "letter", "amazon")
 BASE = {"precision": "fp32", "dropout": 0.1}
 CHANGES = {

@@ -1,6 +1,5 @@
 """Sweeps as scikit-learn estimators."""
 
-import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,19 +25,20 @@ class _Portable:
     def __init__(self, model: Model) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             model.copy_members(folder := model.describe_in(Path(scratch, "model")))
-            self._archive = Path(shutil.make_archive(str(folder), "tar", folder)).read_bytes()
+            self._files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
         self._model: Model | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_archive": self._archive, "_model": None}
+        return {"_files": self._files, "_model": None}
 
     @property
     def model(self) -> Model:
         if self._model is None:
-            with tempfile.TemporaryDirectory() as scratch:
-                (archive := Path(scratch, "model.tar")).write_bytes(self._archive)
-                shutil.unpack_archive(archive, folder := Path(scratch, "model"), filter="data")
-                _ = (model := Model.load(folder)).members
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in self._files.items():
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(folder, name).write_bytes(content)
+                _ = (model := Model.load(Path(folder))).members
             self._model = model
         return self._model
 

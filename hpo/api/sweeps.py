@@ -62,11 +62,13 @@ def run(
         name = name or f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     options |= {"target": target, "name": name, "time": time, "trials": trials, "metric": metric, "models": models}
     with tempfile.TemporaryDirectory() as scratch:
-        path, options["path"] = _as_file(source, Path(scratch, "frame"), options), options.pop("data", None)
-        for key in ("path", "test"):
-            options[key] = (
-                None if options.get(key) is None else str(_as_file(options[key], Path(scratch, key), options))
-            )
+        training = source if (data := options.pop("data", None)) is None else data
+        if coded := [column for column in _categories(training) if column.casefold() != str(target).casefold()]:
+            given = options.get("categorical") or []
+            options["categorical"] = [*([given] if isinstance(given, str) else given), *coded]
+        path = _as_file(source, Path(scratch, "frame"))
+        for key, table in (("path", data), ("test", options.get("test"))):
+            options[key] = None if table is None else str(_as_file(table, Path(scratch, key)))
         spec = load_spec(path, as_keys(**json.loads(json.dumps(options, default=_plain))), as_option)
         settings = settings.trusting(trust_of(spec, path if _is_path(source) else Path(path.name)))
         try:
@@ -103,23 +105,19 @@ def _plain(value: Any) -> object:
     raise InputError(f"A sweep cannot store {value!r:.80}. Give code by its import path, as text.")
 
 
-def _as_file(table: Table, stem: Path, options: dict[str, Any]) -> Path:
-    """A frame's categorical columns are added to `options`, since their values may be numbers."""
+def _categories(table: Table) -> list[str]:
+    """A frame's categorical columns, whose values may be numbers."""
+    return [str(name).strip() for name in table.select_dtypes("category")] if hasattr(table, "select_dtypes") else []
+
+
+def _as_file(table: Table, stem: Path) -> Path:
     if _is_path(table):
         return Path(table).expanduser()
     import pyarrow.parquet
 
     from hpo.data.frame import Frame
 
-    frame, given = Frame(table), options.get("categorical") or []
-    coded = [name for name, kind in zip(frame.names, frame.frame.dtypes, strict=True) if kind.name == "category"]
-    if coded := [name for name in coded if name.casefold() != str(options["target"]).casefold()]:
-        options["categorical"] = (
-            list(dict.fromkeys([*([given] if isinstance(given, str) else given), *coded]))
-            if stem.name != "test"
-            else given or None
-        )
-    pyarrow.parquet.write_table(frame.read(), path := stem.with_suffix(".parquet"), compression=None)
+    pyarrow.parquet.write_table(Frame(table).read(), path := stem.with_suffix(".parquet"), compression=None)
     return path
 
 

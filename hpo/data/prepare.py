@@ -10,7 +10,7 @@ import numpy as np
 from hpo.data.folds import assign_folds
 from hpo.data.infer import describe_feature, infer_column, is_named_like_id
 from hpo.data.read import Reader
-from hpo.data.roles import find_column, read_class_weights, read_ids, read_units, read_weights
+from hpo.data.roles import find_column, pack_ids, read_class_weights, read_units, read_weights
 from hpo.data.schema import Column, Schema, stack
 from hpo.data.sheet import Sheet
 from hpo.data.table import TEST, Table
@@ -65,7 +65,8 @@ def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
         id_named=data.id is not None,
     )
     schema.candidates(spec.selection)  # which checks its names
-    by_row = {"y": y, "weights": weights, "units": units, "row_numbers": row_numbers, "ids": read_ids(sheet, id_name)}
+    by_row = {"y": y, "weights": weights, "units": units, "row_numbers": row_numbers}
+    ids = sheet.batch[id_name] if id_name else None
     del sheet
     by_row["x"] = stack(parts)
     fold = assign_folds(y, bool(target.labels), spec.validation, spec.seed, units if len(units) else None)
@@ -75,6 +76,7 @@ def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
         **{key: values[~test] if test.any() else values for key, values in by_row.items() if len(values)},
         **_test_rows(spec, schema, target, scorer) if data.test else test_rows,
         fold=fold[:, ~test],
+        ids=np.empty(0) if ids is None else pack_ids(ids.filter(~test) if test.any() else ids),
         forward=np.array(spec.validation.method == "time"),
         class_weights=read_class_weights(data, target),
     )

@@ -12,6 +12,8 @@ from hpo.errors import InputError, hint
 from hpo.spec.types import Data, Validation
 from trainers.watch import Array
 
+_IDS = pa.schema([("id", pa.string())])
+
 
 def find_column(name: str, sheet: Sheet, role: str) -> str:
     names = sheet.batch.column_names
@@ -48,11 +50,14 @@ def read_units(sheet: Sheet, validation: Validation) -> Array:
     return np.unique(values, return_inverse=True)[1].astype(np.int32)
 
 
-def read_ids(sheet: Sheet, name: str | None) -> Array:
-    if name is None:
-        return np.empty(0)
-    text = pc.utf8_trim_whitespace(sheet.batch[name].cast(pa.string()).fill_null(""))
-    return np.asarray(text.cast(pa.binary()).to_numpy(), "S")
+def pack_ids(column: pa.ChunkedArray) -> Array:
+    """As bytes that a `Table` can hold, with no Python object for each."""
+    return np.frombuffer(pa.record_batch([column.cast(pa.string()).combine_chunks()], _IDS).serialize(), np.uint8)
+
+
+def unpack_ids(packed: Array) -> pa.Array:
+    (ids := pa.ipc.read_record_batch(pa.py_buffer(packed), _IDS)[0]).validate(full=True)
+    return pc.utf8_trim_whitespace(ids)
 
 
 def read_class_weights(data: Data, target: Target) -> Array:

@@ -51,7 +51,7 @@ class Table:
     forward: Array = field(default_factory=lambda: np.array(False))  # folds train on earlier rows only
     class_weights: Array = field(default_factory=_absent)  # by class; NaN balances them in each fold
     row_numbers: Array = field(default_factory=_absent)  # in the file. This and `ids` only label output.
-    ids: Array = field(default_factory=_absent)  # UTF-8
+    ids: Array = field(default_factory=_absent)  # see `roles.pack_ids`
 
     @cached_property
     def folds(self) -> list[Fold]:

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from hpo.data.roles import unpack_ids
 from hpo.results.conclude import choose_recipe, conclude, stored_blend
 from hpo.results.estimate import lead
 from hpo.results.summary import find_trial
@@ -45,7 +46,7 @@ class Subject:
         table, schema, rows = self.table, self.schema, self.table.validated
         columns: list[tuple[str, object]] = [("row", table.row_numbers[rows])]
         if schema.id:
-            columns.append((schema.id, pa.array(table.ids[rows].tolist(), pa.binary()).cast(pa.string())))
+            columns.append((schema.id, unpack_ids(table.ids).take(rows)))
         columns.append(("fold", table.out_of_fold([np.full(len(f.valid), k) for k, f in enumerate(table.folds)])))
         if schema.labels:
             labels, chosen = pa.array(schema.labels), self.recipe.decided(self.predictions).argmax(1)

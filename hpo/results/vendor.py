@@ -14,7 +14,7 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from hpo.errors import HpoError
+from hpo.errors import InputError
 
 _ENTRY = "hpo.results.served"
 _OURS = ("hpo", "trainers")
@@ -55,7 +55,7 @@ def _imports(module: str, path: Path) -> list[str]:
 def _distribution(top: str) -> str | None:
     """The package that pip would install for this module. One installed from a folder or a URL is copied instead."""
     if top in _KNOWN:
-        return _KNOWN[top]
+        return _KNOWN[top] if PathFinder.find_spec(top) else None
     for name in _installed().get(top, ()):
         if metadata.distribution(name).read_text("direct_url.json") is None:
             return name
@@ -83,7 +83,7 @@ def vendor(modules: Iterable[str], folder: Path) -> tuple[str, list[str]]:
     requirements = {"mlflow"}
     sources = {module: (path, path.read_bytes()) for module, path in _closure([_ENTRY, *modules], requirements)}
     if lost := [m for m in modules if m not in sources and not _distribution(m.split(".")[0])]:
-        raise HpoError(f"The model needs the module {lost[0]}, which cannot be found here.")
+        raise InputError(f"The model needs the module {lost[0]}, which cannot be found here.")
     package = "hpo_" + hashlib.sha256(b"".join(text for _, (_, text) in sorted(sources.items()))).hexdigest()[:10]
     for module, (path, text) in sources.items():
         stem = folder.joinpath(*[package] * (module.split(".")[0] in _OURS), *module.split("."))

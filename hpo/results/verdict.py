@@ -1,8 +1,9 @@
 """Call a trial underfit, a good fit or overfit, from its training and validation scores."""
 
-import math
-import statistics
+from functools import lru_cache
 from typing import Literal
+
+import numpy as np
 
 from hpo.metrics import as_loss
 from hpo.stores.records import Sweep, Trial
@@ -10,14 +11,18 @@ from hpo.stores.records import Sweep, Trial
 Verdict = Literal["underfit", "good fit", "overfit"]
 
 
+@lru_cache(maxsize=1)
+def _standard_error(fold_scores: tuple[float | None, ...]) -> float:
+    scores = [score for score in fold_scores if score is not None]
+    return float(np.std(scores, ddof=1) / np.sqrt(len(scores))) if len(scores) > 1 else 0.0
+
+
 def judge(trial: Trial, best: Trial, sweep: Sweep) -> Verdict | None:
     """Nobody knows the lowest loss that the data allows, so the sweep's `best` trial stands in for it."""
     if trial.score is None or trial.train_score is None or best.score is None:
         return None
     valid, train, lowest = (as_loss(sweep.metric, score) for score in (trial.score, trial.train_score, best.score))
-    folds = [score for score in best.fold_scores if score is not None]
-    noise = statistics.stdev(folds) / math.sqrt(len(folds)) if len(folds) > 1 else 0.0
-    if valid - lowest > max(0.1 * abs(lowest), noise):
+    if valid - lowest > max(0.1 * abs(lowest), _standard_error(tuple(best.fold_scores))):
         # Clearly behind. Either it fits even its own rows worse than the best trial does, or it does not.
         reference = (as_loss(sweep.metric, best.score if best.train_score is None else best.train_score) + lowest) / 2
         return "underfit" if train > reference else "overfit"

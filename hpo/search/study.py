@@ -86,7 +86,7 @@ class Study:
         self._seconds += trial.seconds
         # A dead worker's trial says nothing about the study. Nor does one of several that a process took down with
         # it, until it has failed on its last try too.
-        self._faults[_key(trial.params)] += trial.fault is not None
+        self._faults.update([_key(trial.params)] if trial.fault else [])
         innocent = trial.fault in ("context", "death") and self._faults[_key(trial.params)] <= MAX_RETRIES
         if trial.ended and trial.id > self._after_trial and not innocent:
             self._n_errors = self._n_errors + 1 if trial.state == "failed" else 0

@@ -66,6 +66,8 @@ def delete_sweep(ledger: Ledger) -> list[str]:
     if runs := ledger.runs:
         with connected(ledger.database.settings) as client:
             client.get_run(runs.sweep)  # in another MLflow, the experiment's id would be some other experiment's
+            if client.get_experiment(runs.experiment).lifecycle_stage == "deleted":  # in the UI, which left its files
+                client.restore_experiment(runs.experiment)
             versions = client.search_model_versions(f"run_id = '{runs.sweep}'")
             registered = [f"models:/{version.name}/{version.version}" for version in versions]
             for model in client.search_logged_models([runs.experiment], f"tags.`{RECIPE_TAG}` LIKE '{key}/%'"):
@@ -76,8 +78,7 @@ def delete_sweep(ledger: Ledger) -> list[str]:
                 with suppress(MlflowException):  # a server has no folder for a run without artifacts
                     _repository(client, run.info.artifact_uri).delete_artifacts()
                 client.delete_run(run.info.run_id)
-            active = client.get_experiment(runs.experiment).lifecycle_stage == "active"
-            if active and not versions and not client.search_runs([runs.experiment], max_results=1):
+            if not versions and not client.search_runs([runs.experiment], max_results=1):
                 client.rename_experiment(runs.experiment, f"{ledger.name} (deleted {key})")  # or it would hold the name
                 client.delete_experiment(runs.experiment)
     ledger.delete_studies()

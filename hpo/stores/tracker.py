@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from hpo.errors import HpoError
+from hpo.errors import HpoError, InputError
 from hpo.results.summary import answer, summarise
 from hpo.settings import Settings, redact, sqlite_path
 from hpo.stores import registry
@@ -23,7 +23,6 @@ from hpo.stores.client import MlflowClient, MlflowException, connected, database
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Runs, Trial
-from hpo.trust import NotAllowedError
 from hpo.work.trial import CHECKPOINT, CURVES, PREDICTIONS
 
 Metric, Param, RunTag = mlflow.entities.Metric, mlflow.entities.Param, mlflow.entities.RunTag
@@ -191,8 +190,8 @@ def _publish_result(client: MlflowClient, ledger: Ledger, files: Files, runs: Ru
     ]
     summary = summarise(ledger)
     client.log_batch(runs.sweep, points, tags=[RunTag("mlflow.note.content", answer(summary))])
-    # Logging copies the users' code that the model runs. Where that is not allowed, `hpo export` can do it later.
-    with suppress(NotAllowedError), ledger.database.exclusive(f"model {ledger.name}"):
+    # Logging copies the code that the model runs. Where that is absent or not allowed, `hpo export` can do it later.
+    with suppress(InputError), ledger.database.exclusive(f"model {ledger.name}"):
         registry.log_model(client, ledger, files, result.recipe)
     for run in (runs.sweep, *runs.studies.values()):
         client.set_terminated(run)

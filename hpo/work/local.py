@@ -85,6 +85,8 @@ def run_sweep(
         audience.say(
             f"{n_left} trials are not in MLflow yet. `hpo stop {ledger.name}` or the next run here sends them."
         )
+    elif ledger.result and not ledger.result.published:
+        audience.say(f"The model is not in MLflow yet. `hpo worker {ledger.name}` sends it.")
     if not received:
         require_model(ledger)
     return ledger, next(iter(received), None)

@@ -134,7 +134,7 @@ class Worker:
 
     def _check_trust(self, duty: Duty) -> None:
         """A worker serves what it may of a sweep, and says what it may not."""
-        if (refused := duty.refused) and not duty.concluded:
+        if self._crew.hosts and not duty.concluded and (refused := duty.refused):
             try:
                 duty.files.trust.require(refused.values())
             except NotAllowedError as error:

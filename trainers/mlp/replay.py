@@ -19,6 +19,7 @@ _capturing = threading.Lock()
 _verdicts: dict[Hashable, bool] = {}
 
 
+@torch.inference_mode()  # CUDA's generator keeps tensors from one capture to the next, so all must share one mode
 def cuda_graph(run: Run) -> Run:
     """On the current stream. `torch.cuda.graph` would synchronise the card under the other trials."""
     graph = torch.cuda.CUDAGraph()
