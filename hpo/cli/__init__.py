@@ -1,13 +1,12 @@
 """The `hpo` command. Commands import what they need when they run, so that `--help` is instant."""
 
-import gc
 import os
 import sys
 from typing import Annotated
 
 import typer
 
-from hpo import __version__
+from hpo import __version__, garbage
 from hpo.cli import keeping, reading, sweeping
 from hpo.errors import HpoError
 from hpo.settings import redact
@@ -44,7 +43,7 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # collecting in the middle of big imports slows them by a fifth
+    garbage.defer()
     # NumPy would otherwise start a thread for each core of the host, beside the trials.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

@@ -148,9 +148,7 @@ class Reader:
             raise InputError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
         if not (separator := self.form.separator):
             filled = [line for line in lines if line.strip()] or [" "]
-            dialect = clevercsv.Sniffer().sniff(
-                "".join(filled[: max(5, 20_000 // len(filled[-1]))]), delimiters=",;\t| "
-            )
+            dialect = clevercsv.Sniffer().sniff("".join(filled[: max(5, 8000 // len(filled[-1]))]), delimiters=",;\t| ")
             separator = (dialect and dialect.delimiter) or ","
         self.separator = separator
         n_skipped, names = self._header_lines(lines, separator)

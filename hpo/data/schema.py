@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel
 
 from hpo.data.cells import Cells
@@ -36,12 +37,16 @@ class Column(BaseModel, frozen=True):
         if self.kind != "datetime":
             shifted = values - self.offset if self.offset else values
             return [np.clip(shifted, -_LARGEST, _LARGEST, out=np.empty(len(values), np.float32), casting="same_kind")]
-        days = np.floor(np.nan_to_num(values) / _DAY).astype(np.int64)
+        # The calendar is worked out once for each distinct day. A missing date stays NaN.
+        encoded = pa.array(np.floor(values / _DAY)).dictionary_encode()
+        distinct, index = encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
+        days = np.nan_to_num(distinct).astype(np.int64)
         months = days.astype("datetime64[D]").astype("datetime64[M]")
-        parts = [(values - self.offset) / _DAY, months.astype(np.int64) % 12 + 1]
-        parts += [days - months.astype("datetime64[D]").astype(np.int64) + 1, (days + 3) % 7]  # 1970 began on Thursday
-        parts += [values % _DAY / 3600] if self.has_time else []
-        return [np.where(np.isnan(values), np.nan, part).astype(np.float32) for part in parts]
+        calendar = [months.astype(np.int64) % 12 + 1, days - months.astype("datetime64[D]").astype(np.int64) + 1]
+        calendar.append((days + 3) % 7)  # 1970 began on Thursday
+        parts = [np.where(np.isnan(distinct), np.nan, part).astype(np.float32)[index] for part in calendar]
+        parts = [(values - self.offset) / _DAY, *parts, *([values % _DAY / 3600] if self.has_time else [])]
+        return [part.astype(np.float32, copy=False) for part in parts]
 
     @property
     def feature_names(self) -> list[str]:

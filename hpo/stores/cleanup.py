@@ -37,8 +37,13 @@ def collect_garbage(ledger: Ledger, n_leaders: int, *, dry_run: bool) -> tuple[i
     kept = set(choose_recipe(ledger, files, "ensemble").members)
     kept |= {trial.id for model in ledger.studies for trial in ledger.ranked(model)[:n_leaders]}
     spare = [trial for trial in ledger.ranked() if trial.run_id and (trial.dropped or trial.id not in kept)]
+    if not spare:
+        return 0, 0
     with connected(ledger.database.settings) as client:
-        places = [_repository(client, client.get_run(str(trial.run_id)).info.artifact_uri) for trial in spare]
+        # An experiment's runs keep their files side by side, and asking for each run would take most of the time.
+        known = str(spare[0].run_id)
+        uri = client.get_run(known).info.artifact_uri
+        places = [_repository(client, uri.replace(known, str(trial.run_id))) for trial in spare]
         if not dry_run:
             with ledger.locked():  # first, so that nothing picks a trial whose files are half gone
                 refuse_if_running(ledger)

@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from hpo import garbage
 from hpo.errors import HpoError, InputError
 from hpo.results.summary import answer, summarise
 from hpo.settings import Settings, redact, sqlite_path
@@ -53,6 +54,7 @@ def publish(settings: Settings, name: str, key: str) -> None:
     with connected(settings) as client:
         if (runs := _open_sweep(client, ledger, files)) is None:
             return
+        garbage.resume()
         with FileLock(files.root / "publish.lock"):
             for trial in ledger.refresh().unpublished(files.owner):
                 if trial.model in runs.studies:

@@ -3,7 +3,6 @@
 `multiprocessing` would import the caller's main module again, or fork, which hangs PyTorch and LightGBM.
 """
 
-import gc
 import os
 import pkgutil
 import signal
@@ -16,6 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from hpo import garbage
 from hpo.errors import HpoError
 
 # Each process is one trial on one core; a trainer asks for more threads itself.
@@ -117,7 +117,7 @@ def _lane(number: str) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # collecting in the middle of big imports slows them by a fifth
+    garbage.defer()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     for other in sys.argv[2:]:
         threading.Thread(target=_lane, args=[other], daemon=True).start()

@@ -18,6 +18,7 @@ from typing import Literal
 import numpy as np
 from safetensors.numpy import save
 
+from hpo import garbage
 from hpo.data.table import Table
 from hpo.errors import HpoError
 from hpo.metrics import Scorer, as_loss, function_path
@@ -97,6 +98,7 @@ def run_trial(job: Job) -> Outcome:
     try:
         job.trust.require([job.family.partition(":")[2], function_path(job.scorer.name)])
         import_lean((family := find_family(job.family)).modules, job.trust)
+        garbage.resume()
         devices.reset_peak()
         table, make_problem = _open(job.table)
         problem = make_problem(job.shape, job.scorer, stops_early=family.stops_early)

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
+from hpo import garbage
 from hpo.errors import HpoError, InputError
 from hpo.stores.database import Database, OutageError
 from hpo.stores.ledger import Ledger, sweep_names
@@ -42,6 +43,7 @@ class Worker:
 
     def run(self, on_tick: Callable[[], None] = lambda: None, *, keeps_time: bool = False) -> None:
         """With `keeps_time`, end at the sweep's deadline whatever other workers and MLflow are doing."""
+        garbage.resume()
         self._heartbeat.start()
         try:
             while not self.leaving:
