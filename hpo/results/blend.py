@@ -37,7 +37,8 @@ class Blender:
             blends = np.expm1(np.minimum(blends, 30)) * sizes
         classes = self._scorer.metric.classes
         each = (np.log if classes else np.abs if self._scorer.name == "mae" else np.square)(blends, out=blends)
-        return np.asarray(each.sum(1) if rows.weights is None else each @ rows.weights) * np.int8(-1 if classes else 1)
+        totals = np.asarray(each.sum(1) if rows.weights is None else each @ rows.weights)
+        return -totals if classes else totals
 
     def weights(self, errors: Array, n_picks: int, rows: Array | slice = slice(None)) -> Array:
         """`errors` is (trials, rows). Trials are added with replacement, and the best blend on the way is kept."""
