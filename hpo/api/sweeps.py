@@ -1,11 +1,14 @@
 """Run and reopen sweeps from Python. Training and tracking happen in other processes."""
 
 import json
+import logging
 import os
+import random
 import re
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -58,8 +61,7 @@ def run(
     from hpo.spec.load import as_keys, as_option, load_spec
 
     if not _is_path(source):  # a frame may differ each time that a cell is run, so it does not resume unless named
-        stem = re.sub(r"\W+", "-", str(target)).strip("-")[:40] or "sweep"
-        name = name or f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+        name = name or new_name(str(target))
     options |= {"target": target, "name": name, "time": time, "trials": trials, "metric": metric, "models": models}
     with tempfile.TemporaryDirectory() as scratch:
         training = source if (data := options.pop("data", None)) is None else data
@@ -91,6 +93,23 @@ def load(
 ) -> "SweepResult":
     """Reopen a sweep. `allow` lists the modules that it may import, if it was run from another home."""
     return SweepResult(Settings.from_environment(home, storage, tracking_uri, allow), name)
+
+
+def new_name(target: str) -> str:
+    """One that is not in use, even if many sweeps start in the same second."""
+    stem = re.sub(r"\W+", "-", target).strip("-")[:30] or "sweep"
+    return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:12]}"
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Importing LightGBM draws a random number, and opening Optuna's storage sets Alembic's log level."""
+    state, level = random.getstate(), (alembic := logging.getLogger("alembic")).level
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        alembic.setLevel(level)
 
 
 def _is_path(table: Table) -> bool:
@@ -156,9 +175,10 @@ class SweepResult:
     @cached_property
     def studies(self) -> dict[str, "optuna.Study"]:
         """By model."""
-        import optuna
+        with _leaving_no_trace():
+            import optuna
 
-        storage = optuna.storages.RDBStorage(self._settings.storage)
+            storage = optuna.storages.RDBStorage(self._settings.storage)
         return {
             model: optuna.load_study(study_name=f"{self.name}/{model}", storage=storage)
             for model in self._ledger.studies
@@ -182,6 +202,8 @@ class SweepResult:
         from hpo.spec.types import Format
 
         schema = (model := self.open_model(choice)).schema
+        with _leaving_no_trace():
+            _ = model.members
         if _is_path(rows):
             return model.predict_rows(Reader(Path(rows).expanduser(), Format(), schema.header), proba=proba)
         return model.predict_rows(Frame(rows, schema.positions), proba=proba)

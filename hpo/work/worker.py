@@ -27,7 +27,7 @@ class Worker:
     """Serves the sweep `only` until it is done, or else every sweep, for ever."""
 
     def __init__(self, database: Database, crew: Crew, only: str | None, say: Callable[[str], None]) -> None:
-        self.name = f"{socket.gethostname()[:40]}-{os.getpid()}-{uuid.uuid4().hex[:4]}"
+        self.name = f"{socket.gethostname()[:40]}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
         self._database, self._crew, self._only, self._say = database, crew, only, say
         self.duties: dict[str, Duty] = {}
         self.leaving = False  # set from a signal handler

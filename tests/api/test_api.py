@@ -8,6 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import hpo
+from hpo.api.sweeps import new_name
 from tests.helpers import QUICK_LIGHTGBM, make_frame
 
 QUICK = {"trials": 1, "models": ["linear"], "workers": 1, "verbose": False}
@@ -140,3 +141,7 @@ def test_an_estimator_takes_words_in_a_pipeline_and_its_pickle_outlives_the_stor
     assert copy.score(x, y) > 0.8
     assert list(copy.classes_[copy.predict_proba(x).argmax(1)]) == list(copy.predict(x))
     assert hpo.SweepClassifier(**QUICK).fit(x, y).best_["score"] == pipeline[-1].best_["score"]  # in a home made anew
+
+
+def test_unnamed_sweeps_that_start_together_get_different_names():
+    assert len({new_name("y") for _ in range(5000)}) == 5000

@@ -56,7 +56,7 @@ def test_optuna_reads_back_every_trial_with_its_curve_and_its_link(finished):
 def test_mlflow_has_every_trial_under_its_study_with_curves_and_checkpoints(finished, tmp_path):
     client, runs = finished.mlflow, {run.info.run_id: run for run in finished.mlflow_runs()}
     studies = {run.info.run_id: run.info.run_name for run in finished.mlflow_runs(kind="study")}
-    y, folds = make_frame()["y"].to_numpy(), np.load(next(finished.folder.glob("mlruns/work/*/table/fold.npy")))
+    y, folds = make_frame()["y"].to_numpy(), np.load(next(finished.folder.glob("mlruns/work/*/table/fold.npy")))[0]
     for trial in json.loads(finished.call("trials", "s", "--json")):
         run = runs.pop(trial["run_id"])
         assert studies[run.data.tags["mlflow.parentRunId"]] == trial["model"]

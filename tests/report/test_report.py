@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
+from sklearn.linear_model import Ridge
 
 from hpo.errors import InputError
 from tests.helpers import QUICK_MODELS, make_frame, open_page
@@ -96,7 +97,9 @@ def test_each_validation_method_goes_through_run_report_and_predict(validation, 
     report = json.loads(
         place.call("report", "s", "--model", "linear", "--predictions", "p.csv", "--learning-curve", "--json")
     )
-    assert report["coefficients"]["a"] == [pytest.approx(10, abs=1.5)]
+    x = frame[["a", "b"]].assign(gap=frame.b.isna()).fillna(frame.b.mean()).join(pd.get_dummies(frame.colour))
+    slope = Ridge().fit(x.assign(a=x.a / x.a.std()), frame.y, frame.w / frame.w.mean()).coef_[0] / x.a.std()
+    assert report["coefficients"]["a"] == [pytest.approx(slope, abs=0.5)]
     saved = pd.read_csv(place.folder / "p.csv").assign(
         w=lambda d: frame.w[d.row - 1].to_numpy(), e=lambda d: (d.y - d.predicted) ** 2
     )

@@ -61,7 +61,7 @@ class Cluster:
         assert len(self.place.mlflow_runs(self.name, "study")) == len(ledger.studies)
         for trial in ledger.having("complete"):
             assert len(client.get_metric_history(trial.run_id, "fold0/valid_loss")) == 1
-            assert len(client.list_artifacts(trial.run_id, "checkpoint")) == 3
+            assert len(client.list_artifacts(trial.run_id, "checkpoint")) == 3 + 1  # the folds, and the label
         return ledger
 
 
