@@ -205,7 +205,10 @@ class SweepResult:
         with _leaving_no_trace():
             _ = model.members
         if _is_path(rows):
-            return model.predict_rows(Reader(Path(rows).expanduser(), Format(), schema.header), proba=proba)
+            form = Format(header=self._ledger.sweep.spec.data.header)
+            return model.predict_rows(
+                Reader(Path(rows).expanduser(), form, schema.header, schema.positions), proba=proba
+            )
         return model.predict_rows(Frame(rows, schema.positions), proba=proba)
 
     def open_model(self, choice: str = "ensemble") -> "Model":

@@ -49,9 +49,9 @@ def stores(
 
 
 def file_format(
-    no_header: Annotated[
-        bool, Option("--no-header", help="The first row is data. Columns are named 1, 2, ...")
-    ] = False,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="With none, columns are named 1, 2, ... or as in training.")
+    ] = None,
     encoding: Annotated[str | None, Option(help="Such as utf-8, utf-16, cp1252 or gbk.")] = None,
     separator: Annotated[str | None, Option(help="One character, tab or space.")] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark: . or ,")] = None,
@@ -59,7 +59,7 @@ def file_format(
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
 ) -> Flags:
     stated = {"encoding": encoding, "separator": separator, "decimal": decimal, "dates": dates, "sheet": sheet}
-    return {key: value for key, value in stated.items() if value is not None} | ({"header": False} if no_header else {})
+    return {key: value for key, value in (stated | {"header": header}).items() if value is not None}
 
 
 def sweep_flags(

@@ -133,7 +133,8 @@ def predict(
 
     ledger = open_sweep(settings, sweep)
     progress = display.counter("rows predicted")
-    n_rows = predict_file(ledger, table, out, load_format(form), choice=model, proba=proba, progress=progress)
+    stated = load_format({"header": ledger.sweep.spec.data.header} | form)
+    n_rows = predict_file(ledger, table, out, stated, choice=model, proba=proba, progress=progress)
     document = {"sweep": sweep, "model": model, "rows": n_rows, "path": str(out)}
     display.show(document, lambda _: f"Wrote {n_rows:,} rows to {out}.", as_json)
 

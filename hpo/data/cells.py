@@ -185,11 +185,11 @@ class Cells:
         return [unicodedata.normalize("NFKC", key) for key in pointed.to_pylist()]
 
     def codes(self, levels: Sequence[str]) -> Array:
-        """Each row's position in `levels`, or NaN. A spreadsheet's respelling (TRUE, 7 for 007) still matches."""
+        """Each row's position in `levels`, or NaN. A respelling (TRUE, `yes.`, 7 for 007) still matches."""
         exact = {level: code for code, level in enumerate(levels)}
         if any(key and key not in exact for key in self.keys):
-            loose = {_loosely(level): code for level, code in exact.items()}
-            exact = {key: loose[_loosely(key)] for key in self.keys if key and _loosely(key) in loose} | exact
+            loose = {loosely(level): code for level, code in exact.items()}
+            exact = {key: loose[loosely(key)] for key in self.keys if key and loosely(key) in loose} | exact
         return np.array([exact.get(key, np.nan) for key in self.keys], np.float64)[self.index]
 
 
@@ -215,5 +215,5 @@ def _swap_marks(text: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(text), [validity, offsets, swapped], offset=text.offset)
 
 
-def _loosely(key: str) -> str:
-    return re.sub(r"^0+(?=\d+$)", "", key.casefold())
+def loosely(key: str) -> str:
+    return re.sub(r"^0+(?=\d+$)", "", key.casefold().removesuffix("."))

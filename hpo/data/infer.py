@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from hpo.data.cells import Cells, Parsed
+from hpo.data.cells import Cells, Parsed, loosely
 from hpo.data.schema import Column
 from hpo.data.sheet import Sheet
 from trainers.contract import Feature
@@ -14,6 +14,7 @@ from trainers.watch import Array
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^(index|row|rowid)$|^unnamed|^__index)|[a-z](Id|ID)$")
 _MIN_ROWS_TO_JUDGE = 20  # in fewer rows, all values may differ by chance
 _SAMPLE = 100_000
+_MAX_COMPARED = 10_000
 _ADVICE = "Mend the cell, or name the column in --categorical or --drop."
 
 
@@ -106,7 +107,16 @@ def _categorical(cells: Cells, insist: bool) -> tuple[Column, Array]:
             return _ignored(name, missing, "row id"), codes
         if unique > 0.9 or (unique > 0.5 and n_words >= 4):
             return _ignored(name, missing, "free text"), codes
-    return Column(name=name, kind="categorical", missing=missing, levels=tuple(levels)), codes
+    return Column(name=name, kind="categorical", missing=missing, levels=tuple(levels), note=_twins(levels)), codes
+
+
+def _twins(levels: list[str]) -> str:
+    """Only the user knows whether `AB` and `Ab` are one thing."""
+    first: dict[str, str] = {}
+    for level in levels[:_MAX_COMPARED]:
+        if (other := first.setdefault(loosely(level), level)) != level:
+            return f"{other!r:.30} and {level!r:.30} are different levels"
+    return ""
 
 
 def is_named_like_id(name: str) -> bool:

@@ -203,3 +203,9 @@ def test_column_names_stay_text_in_the_terminal(tmp_path):
     shown = views.columns(describe_table(prepared(tmp_path, frame)))
     assert "[bold]x[/nope]" in shown
     assert "\\x1b]0;title\\x07" in shown
+
+
+def test_levels_that_differ_only_in_spelling_are_kept_apart_and_pointed_out(tmp_path):
+    found, _ = column(tmp_path, ["male", "Male", "female"])
+    assert (found.levels, found.note) == (("Male", "female", "male"), "'Male' and 'male' are different levels")
+    assert not column(tmp_path, ["male", "female"])[0].note

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import hpo
 from hpo.data import read
 from hpo.errors import InputError
 from tests.helpers import QUICK_MODELS, Place, make_frame
@@ -55,8 +56,9 @@ def predict(sweep, tmp_path):
         (lambda f: f.astype({"shop": float}), {"name": "new.parquet"}),
         (lambda f: f.assign(day=pd.to_datetime(f["day"], dayfirst=True)), {"name": "new.xlsx"}),
         (lambda f: f.assign(colour=f["colour"].str.upper()).rename(columns={"a": "A"}), {}),
+        (lambda f: f.assign(colour=f["colour"] + "."), {}),
     ],
-    ids=["reordered and extra", "another dialect", "7.0", "parquet", "xlsx", "case"],
+    ids=["reordered and extra", "another dialect", "7.0", "parquet", "xlsx", "case", "full stop"],
 )
 def test_the_same_rows_in_another_form_predict_the_same(predict, change, saving):
     pd.testing.assert_frame_equal(predict(change(NEW), "--proba", **saving), predict(NEW, "--proba"))
@@ -69,6 +71,17 @@ def test_one_row_batches_and_no_header_give_the_same_rows_in_order(predict, monk
     pd.testing.assert_frame_equal(predict(NEW, "--proba", "--no-header", header=False), whole)
     monkeypatch.setattr(read, "_BLOCK_BYTES", 2000)
     pd.testing.assert_frame_equal(predict(NEW, "--proba"), whole, atol=1e-6)
+
+
+def test_after_training_with_no_header_a_first_row_that_spells_the_names_is_still_data(place):
+    x = np.random.default_rng(0).integers(1, 6, (60, 2))
+    np.savetxt("t.csv", np.column_stack([x, x @ [10.5, 1]]), "%g", ",")
+    place.call("run", "t.csv", "--no-header", "--target", "3", "--name", "s", "--models", "linear", "--trials", "6")
+    (new := place.folder / "new.csv").write_text("2,1\n1,5\n")
+    place.call("predict", "s", new, "-o", "out.csv")
+    assert list(pd.read_csv("out.csv")["3"]) == list(hpo.load("s").predict(new)) == pytest.approx([22, 15.5], abs=1)
+    place.call("predict", "s", new, "-o", "out.csv", "--header")
+    assert list(pd.read_csv("out.csv")["3"]) == pytest.approx([53.5], abs=1)
 
 
 def test_an_ambiguous_date_follows_the_order_of_training(predict):
