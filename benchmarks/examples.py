@@ -34,7 +34,8 @@ def cars(home):
     result = hpo.run(SWEEPS / "used-cars.yaml", data=DATA / "used_car/train_1500.csv", home=home, verbose=False)
     board = result.leaderboard.query("state == 'complete'")
     board = board.assign(log=[params["log_target"] for params in board.params]).drop(columns=["params", "run_id"])
-    print(board.query("model == 'lightgbm' and number == 0"), board.groupby("model").head(1), result, sep="\n")
+    shown = pd.concat([board.query("model == 'lightgbm' and number == 0"), board.groupby("model").head(1)])
+    print(shown.to_string(), result, sep="\n")
 
 
 def dependent(home):
