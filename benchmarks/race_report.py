@@ -64,9 +64,10 @@ def main():
             axis.plot(found.wall, found.loss, style, label=entrant)
         axis.set(xscale="log", title=table + " (unseen)" * (table in UNSEEN))
         axis.set_xticks(BUDGETS, BUDGETS)
+        axis.minorticks_off()
     figure.supxlabel("wall seconds")
     figure.supylabel("test loss")
-    axes[0, 0].legend()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(HERE.parent / "docs" / "images" / "race.png", dpi=90)
 
 
