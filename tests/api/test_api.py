@@ -118,10 +118,14 @@ def test_in_a_notebooks_kernel_an_interrupt_keeps_the_trials_and_the_same_cell_r
     cell = "import hpo; result = hpo.run('t.csv', target='y', name='s', models=['lightgbm'], {})"
     manager, client = start_new_kernel()
     try:
-        client.execute(cell.format("time='10m'"))
+        sent = client.execute(cell.format("time='10m'"))
         place.wait_for(lambda ledger: ledger.count("complete"))
         manager.interrupt_kernel()
-        assert client.get_shell_msg(timeout=30)["content"]["ename"] == "KeyboardInterrupt"
+        # A kernel that starts slowly is greeted several times, and its answers to that come first.
+        replies = iter(lambda: client.get_shell_msg(timeout=30), None)
+        assert (
+            next(r for r in replies if r["parent_header"]["msg_id"] == sent)["content"]["ename"] == "KeyboardInterrupt"
+        )
         assert not place.ledger().count("running")
         n_trials = place.ledger().count("complete", "pruned") + 1
         assert client.execute(cell.format(f"trials={n_trials}"), reply=True, timeout=60)["content"]["status"] == "ok"

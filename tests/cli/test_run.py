@@ -121,7 +121,7 @@ def test_classes_come_back_as_given_and_test_rows_choose_nothing(place):
 
 def test_a_terminal_gets_the_live_table_and_a_pipe_gets_plain_lines(place):
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "hpo", "run", place.sweep_file("multiclass"), "--time", "4s"]
+    command = [sys.executable, "-m", "hpo", "run", place.sweep_file("multiclass"), "--time", "10m", "--trials", "2"]
     with subprocess.Popen(command, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
         os.close(theirs)
         screen, give_up = b"", time.time() + 60
@@ -129,7 +129,7 @@ def test_a_terminal_gets_the_live_table_and_a_pipe_gets_plain_lines(place):
             screen += os.read(ours, 65536)
     os.close(ours)
     assert all(part in screen for part in (b"\x1b[", b"s left", b"best log_loss"))
-    piped = place.run("run", "s.yaml", "--time", "4s").stderr
+    piped = place.run("run", "s.yaml", "--trials", 3).stderr
     assert "best log_loss: lightgbm" in piped
     assert "\x1b" not in piped
 

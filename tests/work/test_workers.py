@@ -212,7 +212,8 @@ def test_one_worker_serves_all_sweeps_in_turn_from_their_first_trial_until_stopp
     assert cluster.place.ledger(cluster.name).clock.deadline is None
     worker = cluster.worker(0.2, named=False)
     first = cluster.wait_for(lambda ledger: ledger.count("complete") >= 6 and ledger)
-    assert abs(first.count("complete") - cluster.place.ledger(names[1]).count("complete")) <= 2
+    sixth = sorted(first.trials)[5]  # ids count up over all sweeps
+    assert 3 <= sum(trial_id < sixth for trial_id in cluster.place.ledger(names[1]).trials) <= 9
     assert first.clock.deadline == pytest.approx(first.trials[min(first.trials)].started + 3600)
     watcher = cluster.place.start("status", cluster.name, "--watch")
     stopped = cluster.place.json("stop", cluster.name, HPO_HOME="elsewhere")
