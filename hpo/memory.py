@@ -10,7 +10,6 @@ from hpo.spec.spaces import family_of, full_space
 from trainers.space import Params, Range, nearest
 
 _PROCESS_BYTES = 400 * 2**20  # with its libraries loaded
-_HUGE_ROWS = 1_000_000
 _TABLE_COPIES = 4  # a fold's rows, their bins and their encoding, in each training process
 
 
@@ -36,6 +35,4 @@ def trials_that_fit(prepared: Prepared, available: int) -> int:
                 "Use fewer rows, columns or folds, or a smaller model."
             )
         most = max(most, needed)
-    n_trials = max(1, int(available / (2 * most + _PROCESS_BYTES)))
-    # On a huge table threads are as fast as more trials, and do not each need a working copy.
-    return min(n_trials, 2) if len(prepared.table.y) >= _HUGE_ROWS else n_trials
+    return max(1, int(available / (2 * most + _PROCESS_BYTES)))

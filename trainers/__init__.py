@@ -15,7 +15,7 @@ FAMILIES: dict[str, Family] = {
     "forest": trees.FOREST,
     "gbdt": trees.GBDT,
 }
-DEFAULT_MODELS = ("lightgbm", "mlp", "xgboost", "linear")
+DEFAULT_MODELS = ("lightgbm", "mlp", "xgboost")
 
 
 def find_family(key: str) -> Family:

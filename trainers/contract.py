@@ -17,8 +17,8 @@ Objective = Literal["squared", "absolute", "classes"]
 # Rows of features -> the mean over the fold models: (rows,) numbers or (rows, classes) probabilities.
 Predict = Callable[[Array], Array]
 SMALL_TABLE = 2500  # rows in a fold; below this, models need far more regularisation
-# Past this many cells over all folds, keeping every fold's encoding would multiply the memory.
-_MAX_CACHED_CELLS = 100_000_000
+HUGE_TABLE = 1_000_000  # rows
+_MAX_HELD_CELLS = 100_000_000  # over all folds
 _MAX_CACHED_FOLDS = 100
 
 
@@ -56,6 +56,16 @@ class Shape:
     @property
     def n_outputs(self) -> int:
         return count_outputs(self.n_classes)
+
+
+def is_bulky(n_rows: int, n_features: int, n_folds: int) -> bool:
+    """Holding an encoding for each fold or setting would multiply the memory, so only one is held at a time."""
+    return n_rows >= HUGE_TABLE or n_rows * n_features * n_folds > _MAX_HELD_CELLS
+
+
+def encoding_seconds(n_rows: int, n_features: int) -> float:
+    """To encode and bin rows on one core, roughly. Unlike training, this cannot be cut short."""
+    return n_rows * n_features * 3e-7
 
 
 def count_outputs(n_classes: int) -> int:
@@ -98,16 +108,26 @@ class Problem:
             weights = by_class[self.y[train]] * (1 if weights is None else weights)
         return None if weights is None else weights / weights.mean()
 
+    @property
+    def bulky(self) -> bool:
+        return is_bulky(len(self.y), len(self.features), len(self.folds))
+
+    def forget(self) -> None:
+        self._memory.clear()
+
     def remember(self, name: str, settings: Hashable, fold: int, build: Callable[[], T]) -> T:
         """Build something once per fold. Only the latest `settings` of each name are kept."""
-        known, kept = self._memory.setdefault(name, (settings, {}))  # trials on a GPU share this between threads
-        if known != settings:
-            _, kept = self._memory[name] = (settings, {})
-        if (found := kept.get(fold)) is None:
-            if self.x.size * len(self.folds) > _MAX_CACHED_CELLS or len(kept) >= _MAX_CACHED_FOLDS:
-                kept.clear()
-            found = kept[fold] = build()
-        return cast(T, found)
+        known, kept = self._memory.get(name, (settings, {}))  # trials on a GPU share this between threads
+        if known == settings and (found := kept.get(fold)) is not None:
+            return cast(T, found)
+        if self.bulky:
+            self.forget()
+        if self.bulky or known != settings or len(kept) >= _MAX_CACHED_FOLDS:
+            kept = {}
+        self._memory[name] = settings, kept  # frees what it replaces before the new one is built
+        kept[fold] = built = build()
+        self._memory[name] = settings, kept  # `build` may have remembered something itself
+        return built
 
 
 @dataclass
@@ -154,6 +174,7 @@ class Family:
     modules: tuple[str, ...]  # what `fit` imports, so that a worker can do it ahead of time
     loads: tuple[str, ...] = ()  # what `load` imports, which an exported model needs
     stops_early: bool = True  # it looks at the validation rows to choose a step
+    packs_folds: bool = False  # it trains all folds at once, and so holds all their encodings
     memory: Callable[[Params, Shape], float] = lambda params, shape: 0  # bytes beyond the table itself
     gains_from_gpu: Callable[[Shape], bool] = lambda shape: False
     replaces: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # naming the key drops these

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -58,26 +58,29 @@ def fit(key: str, training: Training, candidates: selection.Candidates) -> None:
         inner.problem = problem.remember("log", None, 0, lambda: replace(problem, y=to_log(problem.y, label.transform)))
         for watch in training.watches:
             watch.decode = lambda predictions: from_log(predictions, label.transform)
+    family = find_family(key)
     try:
         if "select_by" in params:
-            _fit_apart(find_family(key), inner, candidates, params["select_by"], params["select_top"])
+            method, top = params["select_by"], params["select_top"]
+            _fit_apart(family, inner, lambda k: selection.choose(inner.problem, k, candidates, method, top))
+        elif family.packs_folds and problem.bulky and len(problem.folds) > 1:
+            _fit_apart(family, inner, lambda k: list(range(len(problem.features))))
         else:
-            find_family(key).fit(inner)
+            family.fit(inner)
     finally:
         training.take_report(inner)
     (training.folder / LABEL).write_text(json.dumps(asdict(label)))
 
 
-def _fit_apart(family: Family, training: Training, candidates: selection.Candidates, method: str, top: int) -> None:
-    """Each fold has its own columns, so it trains alone and saves into a folder of its own."""
+def _fit_apart(family: Family, training: Training, columns_of: Callable[[int], list[int]]) -> None:
+    """Each fold trains alone, on its own columns, and saves into a folder of its own."""
     problem = training.problem
     for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
-        ends, columns = training.share_ends(k), selection.choose(problem, k, candidates, method, top)
+        ends, columns = training.share_ends(k), columns_of(k)
         (folder := training.folder / f"fold{k}").mkdir()
         (folder / _COLUMNS).write_text(json.dumps(columns))
-        narrow = replace(
-            problem, x=problem.x[:, columns], features=[problem.features[i] for i in columns], folds=[fold]
-        )
+        x = problem.x if len(columns) == len(problem.features) else problem.x[:, columns]
+        narrow = replace(problem, x=x, features=[problem.features[i] for i in columns], folds=[fold])
         alone = replace(training, problem=narrow, folder=folder, seed=training.seed + k, deadline=ends, watches=[watch])
         alone.on_stage = lambda prunable: None
         family.fit(alone)

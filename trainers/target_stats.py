@@ -13,15 +13,17 @@ _MAX_CLASSES = 4  # with more classes, only the commonest get a column
 
 
 def fit(problem: Problem, fold: int) -> tuple[State, Array]:
-    """Return the fitted statistics, and their columns for every row of the table.
+    """Return the fitted statistics, and their columns by row of the table: zeros outside the fold.
 
     A training row's means come from other parts of the training rows, so it never sees its own target.
     A group lies in one part, and in time only earlier parts count.
     """
-    return problem.remember("target_stats", None, fold, lambda: _fit(problem, problem.folds[fold].train))
+    return problem.remember(
+        "target_stats", None, fold, lambda: _fit(problem, problem.folds[fold].train, problem.folds[fold].valid)
+    )
 
 
-def _fit(problem: Problem, train: Array) -> tuple[State, Array]:
+def _fit(problem: Problem, train: Array, valid: Array) -> tuple[State, Array]:
     targets = _targets(problem.y[train], problem.n_classes)
     part = _parts(problem, train)
 
@@ -36,16 +38,17 @@ def _fit(problem: Problem, train: Array) -> tuple[State, Array]:
         keys, level = np.unique(_keys(problem.x[train, column]), return_inverse=True)
         cell, n_cells = level * _N_PARTS + part, len(keys) * _N_PARTS
         counts = np.bincount(cell, minlength=n_cells).reshape(-1, _N_PARTS)
-        count, usable = counts.sum(1), elsewhere(counts)[level, part]
+        count, usable = counts.sum(1), elsewhere(counts).take(cell)
         table = [np.log1p(count)]
-        own.append(np.log1p(count[level] - 1 if problem.units is None else usable))
+        own.append(np.log1p(count[level] - 1 if problem.units is None else usable).astype(np.float32))
         for target in targets:
             sums = np.bincount(cell, target, n_cells).reshape(-1, _N_PARTS)
             table.append(sums.sum(1) / (count + _SMOOTHING))
-            own.append(elsewhere(sums)[level, part] / (usable + _SMOOTHING))
+            own.append((elsewhere(sums).take(cell) / (usable + _SMOOTHING)).astype(np.float32))
         state[f"stats.keys.{column}"] = keys
         state[f"stats.table.{column}"] = np.column_stack(table).astype(np.float32)
-    values = transform(state, problem.x)
+    values = np.zeros((len(problem.y), len(own)), np.float32)
+    values[valid] = transform(state, problem.x[valid])
     for i, column_values in enumerate(own):
         values[train, i] = column_values
     return state, values

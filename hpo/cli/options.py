@@ -69,7 +69,7 @@ def sweep_flags(
     task: Annotated[str | None, Option(help="regression, binary or multiclass. [default: inferred]")] = None,
     metric: Annotated[str | None, Option(help="[default: rmse, or log_loss for classes]")] = None,
     models: Annotated[
-        str | None, Option(help="Also tree, forest, gbdt. [default: lightgbm,xgboost,mlp,linear]")
+        str | None, Option(help="Also linear, tree, forest, gbdt. [default: lightgbm,xgboost,mlp]")
     ] = None,
     id_column: Annotated[str | None, Option("--id", help="The column to copy into predictions.")] = None,
     drop: Annotated[str | None, Option(help="Columns to leave out, as a,b.")] = None,

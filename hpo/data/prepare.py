@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from hpo.data.folds import assign_folds
 from hpo.data.infer import describe_feature, infer_column, is_named_like_id
@@ -68,6 +69,7 @@ def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
     by_row = {"y": y, "weights": weights, "units": units, "row_numbers": row_numbers}
     ids = sheet.batch[id_name] if id_name else None
     del sheet
+    pa.default_memory_pool().release_unused()  # or the text's memory stays with the process for the whole sweep
     by_row["x"] = stack(parts)
     fold = assign_folds(y, bool(target.labels), spec.validation, spec.seed, units if len(units) else None)
     test = fold[0] == TEST

@@ -1,7 +1,8 @@
 """A sweep's table as arrays. Processes on one machine map the same files, so memory does not grow with them."""
 
 import hashlib
-from dataclasses import dataclass, field, fields
+import math
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ TRAIN_ONLY = -1
 TEST = -2
 _INNER_SHARE = 0.15
 _N_LEFT_OUT_MODELS = 5
+_SAMPLED_SHARE, _MIN_SAMPLED = 0.1, 30  # of the training rows; and about this many of each class, if it has them
 _absent = partial(np.empty, 0)
 
 
@@ -132,6 +134,27 @@ class Table:
             self.x, self.y, shape.features, folds, shape.n_classes, objective, scorer.stopping_loss,
             _given(self.weights), by_class, _given(self.units), bool(self.forward),  # type: ignore[arg-type]
         )  # fmt: skip
+
+    def part_of(self, rows: Array, share: float) -> Array:
+        """Random rows; or whole groups; or the latest times. A larger share holds every smaller one."""
+        units = self.units[rows] if len(self.units) else rows
+        keys = -units if self.forward else np.random.default_rng(0).permutation(units.max() + 1)[units]
+        return np.asarray(rows[keys <= np.sort(keys)[min(len(keys), max(2, math.ceil(len(keys) * share))) - 1]])
+
+    def thinned(self, rows: Array, share: float) -> Array:
+        """As `part_of`, with more rows of the classes that it would leave too few of."""
+        part, y = self.part_of(rows, share), self.y[rows]
+        if y.dtype.kind != "i":
+            return part
+        return np.union1d(part, rows[np.random.default_rng(0).random(len(y)) * np.bincount(y)[y] < _MIN_SAMPLED])
+
+    def sample(self) -> "Table":
+        """A small version of the last fold. Every row keeps its side, so groups and times stay apart."""
+        last = self.folds[-1]
+        valid = self.thinned(last.valid, _SAMPLED_SHARE * len(last.train) / len(last.valid) / 2)
+        rows = np.union1d(self.thinned(last.train, _SAMPLED_SHARE), valid)
+        kept = {name: values[rows] for name in ("x", "y", "weights", "units") if len(values := getattr(self, name))}
+        return replace(self, **kept, fold=np.where(np.isin(rows, valid), 0, TRAIN_ONLY)[None])
 
     def digest(self) -> str:
         digest = hashlib.sha256()

@@ -1,6 +1,5 @@
 """Analyses behind the report: importances, coefficients and the learning curve."""
 
-import math
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from hpo.report.subject import Subject
 from hpo.stores.records import Trial
 from hpo.work.trial import import_lean
 from trainers import checkpoint, encoding, find_family, linear, pipeline
-from trainers.contract import Problem, PrunedError, Training
+from trainers.contract import PrunedError, Training
 from trainers.watch import Array, take
 
 MAX_PERMUTED_COLUMNS = 1000
@@ -145,7 +144,7 @@ def learning_curve(subject: Subject) -> list[tuple[int, float, float]]:
         return scorer.score(table.y[every], np.concatenate(predictions), take(whole.weights, every))
 
     for share in _SHARES:
-        folds = [replace(whole.folds[k], train=part_of(whole, whole.folds[k].train, share)) for k in chosen]
+        folds = [replace(whole.folds[k], train=table.part_of(whole.folds[k].train, share)) for k in chosen]
         with tempfile.TemporaryDirectory() as folder, suppress(PrunedError, ValueError):  # too few rows to fit
             training = Training(
                 replace(whole, folds=folds), params, Path(folder), n_threads=cpu_count() if shape.n_rows > 20_000 else 1
@@ -155,10 +154,3 @@ def learning_curve(subject: Subject) -> list[tuple[int, float, float]]:
             train = score([watch.train_rows for watch in watches], [watch.train_predictions for watch in watches])
             points.append((n_rows, train, score([table.folds[k].valid for k in chosen], [w.crossfit for w in watches])))
     return points
-
-
-def part_of(problem: Problem, train: Array, share: float) -> Array:
-    """Random rows; or whole groups; or the latest times. A larger share holds every smaller one."""
-    units = train if problem.units is None else problem.units[train]
-    keys = -units if problem.forward else np.random.default_rng(0).permutation(units.max() + 1)[units]
-    return np.asarray(train[keys <= np.sort(keys)[min(len(keys), max(2, math.ceil(len(keys) * share))) - 1]])

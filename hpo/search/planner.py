@@ -14,6 +14,7 @@ from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Trial
 from trainers import FAMILIES
+from trainers.contract import encoding_seconds
 from trainers.watch import Array
 
 _FLOOR = 0.15  # a study outside the blend gets up to this much weight, so that it can still catch up
@@ -75,6 +76,7 @@ class Planner:
         if self.spec.search.listed or self.spec.budget.trials == 1 or self.studies[model].next_first:
             share = 1  # each of these trials was asked for, and is wanted whole
         wanted, left = (self._ledger.clock.seconds or math.inf) * share, self.seconds_left() * 0.9
+        wanted = max(wanted, 4 * encoding_seconds(self._n_validated, len(self.shape.features)))  # or it hardly trains
         return max(0.05, left if left < 1.4 * wanted else wanted)  # a scrap of time would be no use to the next
 
     def choose(self, models: Collection[str], prefer_gpu: bool) -> Trial | Proposal | None:

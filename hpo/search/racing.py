@@ -1,11 +1,13 @@
 """Drop a trial that is clearly behind its study's leaders at the same stage, on the same rows."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
 from hpo.metrics import as_loss
 from hpo.stores.records import Trial
 
+SCREENED_ROWS = 80_000  # in a fold's training rows; from here, a tenth of them ranks trials well enough
 _N_LEADERS = 4
 _N_FOR_MEDIAN = 5
 _MARGIN = 0.03  # of the loss, with one leader; more leaders show the real scatter, and it shrinks
@@ -27,6 +29,11 @@ def medians(complete: Sequence[Trial], metric: str) -> list[float]:
     """The rule of Optuna's median pruner, but on each stage's own loss rather than the best so far."""
     stages = _by_stage(complete[:: -(-len(complete) // 100) or 1], metric)
     return [statistics.median(there) for there in stages if len(there) >= _N_FOR_MEDIAN]
+
+
+def promotion(sample_losses: Sequence[float]) -> float:
+    """The loss on the sample that puts a trial in the best third so far, as in successive halving."""
+    return sorted(sample_losses)[len(sample_losses) // 3] if sample_losses else math.inf
 
 
 def _by_stage(trials: Sequence[Trial], metric: str) -> list[list[float]]:

@@ -62,7 +62,8 @@ class Sampler:
         elif self._method == "gp":  # it ignores pruned trials, and would go on proposing them
             value = max((known for known in self._values if known is not None), default=None)
         elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
-            stages = {i: as_loss(metric, score) for i, score in enumerate(trial.stages) if score is not None}
+            stages = {i: as_loss(metric, score) for i, score in enumerate(trial.stages, 1) if score is not None}
+            stages |= {} if trial.sample_loss is None else {0: trial.sample_loss}
         state = TrialState.PRUNED if value is None else TrialState.COMPLETE
         self._mirror.add_trial(
             optuna.create_trial(

@@ -55,6 +55,7 @@ class Study:
         self._unfinished: dict[int, float] = {}  # their estimated costs
         self._seconds = 0.0
         self._paces: deque[float] = deque(maxlen=9)
+        self._sample_losses: deque[float] = deque(maxlen=100)
         self._n_errors = 0  # in a row
         self._faults: Counter[tuple[object, ...]] = Counter()
 
@@ -93,6 +94,8 @@ class Study:
         if trial.state == "complete":
             bisect.insort(self.leaders, trial, key=lambda leader: (self._loss(leader), leader.id))
             self._paces.append(trial.seconds * (1.5 if trial.shrunk else 1) / trial.cost)
+        if trial.sample_loss is not None and trial.state != "failed":
+            self._sample_losses.append(trial.sample_loss)
         self._sampler.teach(trial)
 
     @property
@@ -170,11 +173,19 @@ class Study:
                 params = params | {name: nearest(self._space[name], wanted)}
         return params
 
-    def limits(self, start: int | None) -> list[float]:
+    def _pruning(self, start: int | None) -> str:
         """A first configuration always runs to its end: it is there to add variety to the blend."""
-        if start is not None or self._spec.search.pruning == "none" or self._spec.search.listed:
-            return []
-        return racing.RULES[self._spec.search.pruning](self.leaders, str(self._spec.metric))
+        return "none" if start is not None or self._spec.search.listed else self._spec.search.pruning
+
+    def limits(self, start: int | None) -> list[float]:
+        rule = racing.RULES.get(self._pruning(start))
+        return rule(self.leaders, str(self._spec.metric)) if rule else []
+
+    def sample_limit(self, start: int | None) -> float | None:
+        """None if the trial goes straight to all rows."""
+        if self._pruning(start) != "race" or self._shape.n_rows < racing.SCREENED_ROWS or not self.leaders:
+            return None
+        return racing.promotion(self._sample_losses)
 
     def searched(self, params: Params) -> dict[str, tuple[float, str]]:
         return self._sampler.stored_form(params)

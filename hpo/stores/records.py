@@ -79,6 +79,7 @@ class Record(BaseModel, frozen=True):
     fold_scores: list[float | None] = []
     train_score: float | None = None
     stages: list[float | None] = []
+    sample_loss: float | None = None  # if it was first trained on a sample of the rows
     device: str = ""
     peak_bytes: int | None = None
     shrunk: bool = False

@@ -149,6 +149,7 @@ def _publish_trial(client: MlflowClient, ledger: Ledger, files: Files, runs: Run
     run = _run(client, runs.experiment, key, trial.name, tags, look=attempted, start=int(trial.started * 1000))
 
     values = {"score": trial.score, "train_score": trial.train_score, "seconds": trial.seconds}
+    values["sample_loss"] = trial.sample_loss
     values["peak_megabytes"] = trial.peak_bytes and trial.peak_bytes / 2**20
     values |= {f"fold{k}/score": score for k, score in enumerate(trial.fold_scores)}
     points = [Metric(name, value, ended, 0) for name, value in values.items() if value is not None]

@@ -15,7 +15,10 @@ from hpo.trust import Trust
 from hpo.work.child import Child, spawn
 from hpo.work.trial import Outcome
 from trainers import DEFAULT_MODELS, FAMILIES
+from trainers.contract import HUGE_TABLE
 from trainers.devices import TRIALS_PER_GPU
+
+_MIN_ROWS_FOR_THREADS = 25_000
 
 
 @dataclass(frozen=True)
@@ -153,9 +156,16 @@ class Crew:
     def device(self) -> str:
         return "cuda" if any(host.device != "cpu" for host in self.hosts) else "cpu"
 
-    @property
-    def n_threads(self) -> int:
-        return max(1, self._n_cores // max(1, len(self.hosts))) if self._all_cores else 1
+    def count_threads(self, slot: Slot, n_rows: int) -> int:
+        """For a trial on a table of this size; 0 if the slot sits it out.
+
+        Each trial needs a working copy of the table, so on a huge one two CPU slots take the others' cores.
+        """
+        on_cpu = [host for host in self.hosts if host.device == "cpu"]
+        each = max(1, self._n_cores // len(self.hosts)) if self._all_cores and n_rows >= _MIN_ROWS_FOR_THREADS else 1
+        if n_rows < HUGE_TABLE or slot.host not in on_cpu:
+            return each
+        return max(1, min(self._n_cores, each * len(on_cpu)) // min(2, len(on_cpu))) if slot.host in on_cpu[:2] else 0
 
     def shrink(self, n_cpu_slots: int) -> None:
         for host in [host for host in self.hosts if host.device == "cpu"][n_cpu_slots:]:

@@ -17,7 +17,6 @@ from hpo.work.trial import Job, Outcome
 
 _OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
 _LOADING_SECONDS = 5  # beyond budget.trial_time, in case the trial had to import its library
-_MIN_ROWS_FOR_THREADS = 20_000
 
 
 class Duty:
@@ -60,7 +59,7 @@ class Duty:
 
     def claim(self, slot: Slot) -> tuple[Claim, Job] | None:
         ledger, crew, owner = self.ledger, self._crew, self.files.owner
-        if not self._models_for(slot):
+        if not (crew.count_threads(slot, ledger.sweep.n_rows) and self._models_for(slot)):
             return None
         with ledger.locked():
             planner, now = self.planner, time.time()
@@ -82,10 +81,10 @@ class Duty:
                 trial_id = chosen.id
         trial_time = planner.spec.budget.trial_time or math.inf
         max_seconds = min(trial_time * 0.9, allowance * (_OVERRUN if chosen.cost * study.pace <= allowance else 1))
-        job = self._job(planner, ledger.trials[trial_id], max_seconds, slot.host.device)
+        job = self._job(planner, ledger.trials[trial_id], max_seconds, slot)
         return Claim(ledger.name, trial_id, now, now + trial_time + _LOADING_SECONDS), job
 
-    def _job(self, planner: Planner, trial: Trial, max_seconds: float, device: str) -> Job:
+    def _job(self, planner: Planner, trial: Trial, max_seconds: float, slot: Slot) -> Job:
         study = planner.studies[trial.model]
         return Job(
             table=self.files.table_folder,
@@ -97,11 +96,12 @@ class Duty:
             candidates=planner.candidates,
             trust=self.files.trust,
             seed=trial_seed(planner.spec.seed, trial.model, trial.number),
-            device=device if study.family.gains_from_gpu(planner.shape) else "cpu",
-            n_threads=self._crew.n_threads if planner.shape.n_rows >= _MIN_ROWS_FOR_THREADS else 1,
+            device=slot.host.device if study.family.gains_from_gpu(planner.shape) else "cpu",
+            n_threads=self._crew.count_threads(slot, self.ledger.sweep.n_rows),
             deadline=time.time() + planner.seconds_left(),
             max_seconds=max_seconds,
             limits=study.limits(trial.start),
+            sample_limit=study.sample_limit(trial.start),
         )
 
     def _holds(self, claim: Claim) -> Trial | None:

@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -24,7 +24,7 @@ from hpo.errors import HpoError
 from hpo.metrics import Scorer, as_loss, function_path
 from hpo.trust import Trust
 from trainers import devices, find_family, pipeline
-from trainers.contract import Problem, PrunedError, Shape, Training
+from trainers.contract import Problem, PrunedError, Shape, Training, encoding_seconds
 from trainers.selection import Candidates
 from trainers.space import Params
 from trainers.watch import Array, Watch, take
@@ -32,6 +32,8 @@ from trainers.watch import Array, Watch, take
 CHECKPOINT, CURVES, PREDICTIONS = "checkpoint", "curves.json", "predictions.safetensors"
 _CURVE_POINTS = 16  # MLflow takes about 0.1 ms for each
 _MAX_CURVES = 10  # folds
+_SCREENING_SHARE = 0.3  # of a trial's time, at most
+_ENCODING_SHARE, _MIN_ENCODING_SECONDS, _MIN_ROWS = 0.4, 3, 20_000
 _importing = threading.Lock()
 
 
@@ -51,6 +53,7 @@ class Job:
     deadline: float  # Unix time
     max_seconds: float
     limits: list[float]  # by stage, the loss above which the trial is pruned
+    sample_limit: float | None  # the same on a sample of the rows, which then comes first
 
 
 @dataclass
@@ -64,6 +67,7 @@ class Outcome:
     score: float | None = None
     fold_scores: list[float | None] = field(default_factory=list)
     stages: list[float | None] = field(default_factory=list)
+    sample_loss: float | None = None
     train_score: float | None = None
     device: str = ""
     peak_bytes: int | None = None
@@ -87,9 +91,9 @@ def import_lean(modules: Sequence[str], trust: Trust) -> None:
                     del sys.modules[name]
 
 
-@lru_cache(maxsize=2)
-def _open(folder: Path) -> tuple[Table, Callable[..., Problem]]:
-    table = Table.load(folder)
+@lru_cache(maxsize=3)
+def _open(folder: Path, *, sampled: bool) -> tuple[Table, Callable[..., Problem]]:
+    table = Table.load(folder).sample() if sampled else Table.load(folder)
     return table, lru_cache(maxsize=2)(table.problem)
 
 
@@ -97,25 +101,25 @@ def run_trial(job: Job) -> Outcome:
     outcome, training, started = Outcome("complete"), None, time.time()
     try:
         job.trust.require([job.family.partition(":")[2], function_path(job.scorer.name)])
-        import_lean((family := find_family(job.family)).modules, job.trust)
+        import_lean(find_family(job.family).modules, job.trust)
         garbage.resume()
         devices.reset_peak()
-        table, make_problem = _open(job.table)
-        problem = make_problem(job.shape, job.scorer, stops_early=family.stops_early)
-        shutil.rmtree(job.folder, ignore_errors=True)
-        (job.folder / CHECKPOINT).mkdir(parents=True)
-        started = time.time()
+        table, started = _open(job.table, sampled=False)[0], time.time()
         # Some time is kept back to save the checkpoint, and to predict the test rows.
         seconds = min(job.deadline - started, job.max_seconds) * (
             0.95 - 0.5 * min(1, 2 * len(table.test_y) / len(table.y))
         )
-        training = Training(
-            problem, job.params, job.folder / CHECKPOINT, job.seed, job.device, job.n_threads, started + seconds
-        )
         try:
+            if job.sample_limit is not None:
+                training = _begin(job, started + seconds * _SCREENING_SHARE, sampled=True)
+                outcome.sample_loss = _screen(job, training)
+                if outcome.sample_loss > job.sample_limit:
+                    raise PrunedError("behind on a sample of the rows")
+            training = _begin(job, started + seconds, sampled=False)
             _train(job, table, training, outcome)
         finally:
-            (job.folder / CURVES).write_text(json.dumps(_curves(training.watches)))
+            if training:
+                (job.folder / CURVES).write_text(json.dumps(_curves(training.watches)))
     except PrunedError as error:
         outcome.state, outcome.reason = "pruned", str(error)
     except Exception as error:
@@ -132,6 +136,32 @@ def run_trial(job: Job) -> Outcome:
         outcome.peak_bytes = devices.peak_bytes() if training.device == "cpu" else training.peak_bytes
     outcome.seconds = time.time() - started
     return outcome
+
+
+def _begin(job: Job, deadline: float, *, sampled: bool) -> Training:
+    table, make_problem = _open(job.table, sampled=sampled)
+    problem = make_problem(job.shape, job.scorer, stops_early=find_family(job.family).stops_early)
+    if cut := (share := _affordable_share(problem, deadline - time.time())) < 1:
+        problem.forget()
+        problem = replace(problem, folds=[replace(f, train=table.thinned(f.train, share)) for f in problem.folds])
+    shutil.rmtree(job.folder, ignore_errors=True)
+    (folder := job.folder / CHECKPOINT).mkdir(parents=True)
+    return Training(problem, job.params, folder, job.seed, job.device, job.n_threads, deadline, shrunk=cut)
+
+
+def _affordable_share(problem: Problem, seconds: float) -> float:
+    """Of each fold's training rows, so that encoding a large table leaves most of the time for training."""
+    n_train, n_valid = zip(*((len(fold.train), len(fold.valid)) for fold in problem.folds), strict=True)
+    train, valid = (encoding_seconds(sum(n_rows), len(problem.features)) for n_rows in (n_train, n_valid))
+    if train < _MIN_ENCODING_SECONDS:
+        return 1
+    return max((seconds * _ENCODING_SHARE - valid) / train, _MIN_ROWS / min(n_train))
+
+
+def _screen(job: Job, training: Training) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        pipeline.fit(job.family, training, job.candidates)
+    return training.watches[0].best_loss
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:

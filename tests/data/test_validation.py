@@ -10,7 +10,6 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from hpo.errors import InputError
 from hpo.metrics import Scorer
-from hpo.report.insight import part_of
 from tests.helpers import make_frame, prepared, train
 from trainers import target_stats
 from trainers.watch import Watch
@@ -69,14 +68,14 @@ def test_a_split_has_scikit_learns_sizes_and_the_rows_that_a_holdout_would_have(
 @pytest.mark.parametrize("seed", range(3))
 def test_no_group_is_on_two_sides_of_anything(task, seed, tmp_path):
     found = prepared(tmp_path, make_frame(task), seed=seed, validation__holdout=0.2, **GROUP)
-    table, problem = found.table, problem_of(found)
+    table = found.table
     assert not set(table.units) & set(table.test_units)
     assert {column.name: column.note for column in found.schema.columns}["shop"] == "group"
     for fold in table.folds:
         sides = (fold.train, fold.valid[fold.second], fold.valid[~fold.second])
         assert sum(len(set(table.units[rows])) for rows in sides) == len(set(table.units))
         assert all(map(len, sides))
-        some = part_of(problem, fold.train, 0.3)
+        some = table.part_of(fold.train, 0.3)
         assert not set(table.units[some]) & set(table.units[np.setdiff1d(fold.train, some)])
     if task == "regression":
         theirs = sk.GroupKFold(5).split(table.y, groups=table.units)
@@ -91,7 +90,7 @@ def test_nothing_trains_on_or_ties_with_the_future(tmp_path):
     for fold in table.folds:
         assert times[fold.train].max() < times[fold.valid].min()
         assert times[fold.valid[~fold.second]].max() <= times[fold.valid[fold.second]].min()
-        assert times[part_of(problem_of(found), fold.train, 0.3)].max() == times[fold.train].max()
+        assert times[table.part_of(fold.train, 0.3)].max() == times[fold.train].max()
 
 
 def test_in_time_later_rows_do_not_choose_the_step_of_crossfit_predictions(tmp_path):

@@ -148,3 +148,22 @@ def test_the_users_first_configurations_run_first_exactly_as_given_and_once():
     assert wanted.items() <= trials[0].params.items()
     assert [t.params["bagging_fraction"] == 0.5 for t in trials] == [False, True, False, False, False, False]
     assert "num_leaves" not in study.searched(trials[0].params)  # Optuna cannot hold a value outside its range
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "search_settings", "start", "expected"),
+    [
+        (80_000, {}, None, 2.0),
+        (79_999, {}, None, None),
+        (80_000, {}, 0, None),
+        (80_000, {"pruning": "none"}, None, None),
+        (80_000, {"method": "greedy"}, None, None),
+    ],
+)
+def test_only_a_samplers_trials_on_a_large_table_are_screened(n_rows, search_settings, start, expected):
+    spec = Spec(name="s", data={"path": "t.csv", "target": "y"}, metric="rmse", search=search_settings)
+    study = Study(spec, "lightgbm", Shape(n_rows, 1, 0, SHAPE.features))
+    study.observe(trial(0, "pruned", sample_loss=3.0))
+    assert study.sample_limit(start) is None  # a study needs a complete trial first
+    study.observe(trial(1, score=1.0, sample_loss=2.0))
+    assert study.sample_limit(start) == expected

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from pathlib import Path
 
-from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training
+from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training, is_bulky
 from trainers.encoding import MAX_ONE_HOT, count_inputs
 from trainers.space import Param, Params, Range, Space
 
@@ -102,7 +102,8 @@ def _sizes(params: Params, shape: Shape) -> tuple[tuple[int, ...], int, int]:
 def _memory(params: Params, shape: Shape) -> float:
     widths, n_weights, _ = _sizes(params, shape)
     activations = 5 * sum(widths) * min(params["batch_size"], shape.n_rows)
-    return float(4 * shape.n_folds * (7 * n_weights + activations + shape.n_rows * count_inputs(shape.features)))
+    n_folds = 1 if is_bulky(shape.n_rows, len(shape.features), shape.n_folds) else shape.n_folds
+    return float(4 * n_folds * (7 * n_weights + activations + shape.n_rows * count_inputs(shape.features)))
 
 
 def _cost(params: Params, shape: Shape) -> float:
@@ -135,6 +136,7 @@ FAMILY = Family(
     fit=_fit,
     load=_load,
     modules=("trainers.mlp.train",),
+    packs_folds=True,
     memory=_memory,
     loads=("trainers.mlp.model",),
     gains_from_gpu=lambda shape: True,
