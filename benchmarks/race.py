@@ -20,6 +20,7 @@ from peers.common import loss
 from tables import prepare
 
 HERE = Path(__file__).parent
+HPO = Path(sys.executable).with_name("hpo")
 TUNED_ON = ["ames", "california", "adult", "diamonds", "letter"]
 UNSEEN = ["bank", "bike", "wine"]
 PEERS = {"script": "script.py", "flaml": "with_flaml.py", "autogluon": "with_autogluon.py"}
@@ -33,24 +34,24 @@ def output(*command: object) -> str:
     return done.stdout
 
 
+def loss_on_test_rows(folder: Path, home: str, model: str) -> float:
+    task = (folder / "task").read_text()
+    proba = [] if task == "regression" else ["--proba"]
+    output(HPO, "predict", "race", folder / "test.csv", "-o", f"{home}/p.csv", "--model", model, *proba, "--home", home)
+    y, predicted = pd.read_csv(folder / "answers.csv")["target"], pd.read_csv(f"{home}/p.csv").to_numpy(np.float64)
+    return round(loss(y.to_numpy(), predicted[:, 0] if task == "regression" else predicted, task), 5)
+
+
 def run_hpo(folder: Path, seconds: float, extra: list[str]) -> dict:
     """Defaults, an empty home and tracking on. The wall time is the whole `hpo run` command's."""
     task = (folder / "task").read_text()
-    hpo = Path(sys.executable).with_name("hpo")
     with tempfile.TemporaryDirectory() as home:
-        shared = ["--home", home]
         started = time.monotonic()
-        printed = output(hpo, "run", folder / "train.csv", "--target", "target", "--task", task, "--name", "race",
-                         "--time", f"{seconds}s", "--json", *shared, *extra)  # fmt: skip
+        printed = output(HPO, "run", folder / "train.csv", "--target", "target", "--task", task, "--name", "race",
+                         "--time", f"{seconds}s", "--json", "--home", home, *extra)  # fmt: skip
         wall = time.monotonic() - started
-        proba = [] if task == "regression" else ["--proba"]
-        y, losses = pd.read_csv(folder / "answers.csv")["target"].to_numpy(), {}
-        for model in ("ensemble", "best") if seconds == 60 else ("ensemble",):
-            output(
-                hpo, "predict", "race", folder / "test.csv", "-o", f"{home}/out.csv", "--model", model, *proba, *shared
-            )
-            predicted = pd.read_csv(f"{home}/out.csv").to_numpy(np.float64)
-            losses[model] = round(loss(y, predicted[:, 0] if task == "regression" else predicted, task), 5)
+        models = ("ensemble", "best") if seconds == 60 else ("ensemble",)
+        losses = {model: loss_on_test_rows(folder, home, model) for model in models}
     result = json.loads(printed)
     return {
         "wall": round(wall, 1),

@@ -1,0 +1,38 @@
+"""`hpo` with one technique of its search taken out: python benchmarks/altered.py FUNCTION|none ARGUMENTS..."""
+
+import math
+import sys
+from dataclasses import replace
+
+from hpo.cli import main
+from hpo.search import racing, sampler
+from hpo.search.planner import Planner
+from hpo.search.study import Study
+from trainers import FAMILIES
+
+
+def no_first_configurations():
+    FAMILIES.update({name: replace(family, starts=lambda shape: []) for name, family in FAMILIES.items()})
+
+
+def equal_time():
+    Planner._promise = lambda self, study: 1 / study.spent(timed=True) if study.trials else math.inf
+
+
+def no_sizing():
+    propose = Study.propose
+    Study.propose = lambda self, allowance: propose(self, math.inf)
+
+
+def blind_to_seconds():
+    sampler._COST_EXPONENT = 0
+
+
+def no_screening():
+    racing.SCREENED_ROWS = math.inf
+
+
+if __name__ == "__main__":
+    if (name := sys.argv.pop(1)) != "none":
+        globals()[name]()
+    main()
