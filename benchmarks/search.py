@@ -1,9 +1,11 @@
-"""What each technique of the search adds: python benchmarks/search.py DATA [small|large]
+"""What each technique of the search adds: python benchmarks/search.py DATA
 
 Whole `hpo run` commands with one thing changed, each scored on its table's test rows.
 A cell is the change in test loss, so above zero the default is better.
 """
 
+import argparse
+import itertools
 import json
 import sys
 import tempfile
@@ -30,13 +32,14 @@ CHANGES = {
 }
 # Tables, training rows, seconds and changes. Few rows let a short sweep get well past its first configurations.
 PARTS = {
-    "small": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES)[:-1]),
-    "large": (("flights",), None, 180, ["default", "no screening"]),
+    "cut": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES)[:-1]),
+    "whole": (("diamonds", "letter"), None, 30, ["default", "equal time for each study"]),
+    "large": (("flights",), None, 150, ["default", "no screening"]),
 }
+RESULTS = HERE / "results" / "search.jsonl"
 
 
 def sweep(folder, n_rows, seconds, change, seed):
-    """The test loss, and the number of trials."""
     function, settings = (how, {}) if isinstance(how := CHANGES[change], str) else ("none", how)
     with tempfile.TemporaryDirectory() as home:
         train = pd.read_csv(folder / "train.csv")
@@ -45,25 +48,46 @@ def sweep(folder, n_rows, seconds, change, seed):
         Path(home, "race.yaml").write_text(json.dumps(shared | settings))
         printed = output(sys.executable, HERE / "altered.py", function, "run", f"{home}/race.yaml", "--seed", seed,
                          "--time", seconds, "--json", "--home", home)  # fmt: skip
-        found = loss_on_test_rows(folder, home, "ensemble"), sum(json.loads(printed)["trials"].values())
-    print(folder.name, seed, change, *found, file=sys.stderr)
-    return found
+        return {
+            "loss": loss_on_test_rows(folder, home, "ensemble"),
+            "trials": sum(json.loads(printed)["trials"].values()),
+        }
 
 
-def compare(data, tables, n_rows, seconds, changes):
-    folders = [prepare(table, data, Path(tempfile.gettempdir(), "hpo-race")) for table in tables]
+def measure(data, part, only):
+    tables, n_rows, seconds, changes = PARTS[part]
     # The changes take turns, so that a slow spell of the machine falls on all of them.
-    runs = [[[sweep(f, n_rows, seconds, change, seed) for change in changes] for seed in SEEDS] for f in folders]
-    losses, n_trials = np.moveaxis(np.array(runs), -1, 0)  # (tables, seeds, changes)
-    shifts = np.log(losses / losses[..., :1])
-    rows = [["default", *(f"{loss:#.4g}" for loss in losses[..., 0].mean(1)), "", f"{n_trials[..., 0].mean():.0f}"]]
-    for i, change in enumerate(changes[1:], 1):
-        each = shifts[..., i]
-        mean = f"{np.expm1(each.mean()):+.1%} ± {each.std(ddof=1) / each.size**0.5:.1%}"
-        rows.append([change, *(f"{x:+.1%}" for x in np.expm1(each.mean(1))), mean, f"{n_trials[..., i].mean():.0f}"])
+    for table, seed, change in itertools.product([t for t in tables if t in (only or tables)], SEEDS, changes):
+        folder = prepare(table, data, Path(tempfile.gettempdir(), "hpo-race"))
+        line = {"part": part, "data": table, "seed": seed, "change": change} | sweep(
+            folder, n_rows, seconds, change, seed
+        )
+        with RESULTS.open("a") as file:
+            print(json.dumps(line), file=file)
+
+
+def report(part):
+    """From the latest result of each run."""
+    tables, _, seconds, changes = PARTS[part]
+    runs = pd.read_json(RESULTS, lines=True).query("part == @part").groupby(["change", "data", "seed"]).last()
+    base, rows = runs.loss["default"], []
+    for change in changes:
+        shifts = np.log(runs.loss[change] / base)
+        cells = [f"{np.expm1(shifts[table].mean()):+.1%}" for table in tables]
+        cells.append(f"{np.expm1(shifts.mean()):+.1%} ± {shifts.sem():.1%}")
+        if change == "default":
+            cells = [*(f"{base[table].mean():#.4g}" for table in tables), ""]
+        rows.append([change, *cells, f"{runs.trials[change].mean():.0f}"])
     markdown([f"{seconds} s", *tables, "geometric mean ± standard error", "trials"], rows)
 
 
 if __name__ == "__main__":
-    for part in sys.argv[2:] or PARTS:
-        compare(Path(sys.argv[1]), *PARTS[part])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, nargs="?", help="the folder of real tables; without it, only report")
+    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
+    parser.add_argument("--tables", nargs="+")
+    args = parser.parse_args()
+    for part in args.parts:
+        if args.data:
+            measure(args.data, part, args.tables)
+        report(part)

@@ -4,13 +4,15 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from benchmarks.oracle import follow
-from tests.helpers import make_problem, train
+from hpo.metrics import Scorer
+from tests.helpers import make_problem, prepared, train
 from trainers.contract import PrunedError
-from trainers.mlp import PARAMS
+from trainers.mlp import FAMILY, PARAMS
 from trainers.mlp import train as loop
 from trainers.mlp.optimizer import SCHEDULES
 from trainers.mlp.step import Step
@@ -109,3 +111,12 @@ def test_weights_and_dropout_on_some_layers_follow_torch(task, tmp_path):
     problem = replace(make_problem(tmp_path, task), weights=np.random.default_rng(0).gamma(2, size=300))
     step = follow(problem, {"optimizer": "momentum", "dropout": 0.2, "dropout_layers": 2})
     assert len(step.masks) == 2
+
+
+def test_the_first_configuration_does_not_underfit_many_classes_on_a_small_table(tmp_path):
+    rng = np.random.default_rng(0)
+    centres, y = rng.normal(size=(26, 3, 8)), rng.integers(26, size=1500)
+    frame = pd.DataFrame(centres[y, rng.integers(3, size=len(y))] + 0.3 * rng.normal(size=(len(y), 8))).add_prefix("x")
+    found = prepared(tmp_path, frame.assign(y=[f"c{label}" for label in y]), validation__method="split")
+    problem = found.table.problem(found.shape, Scorer("log_loss"))
+    assert train("mlp", problem, tmp_path / "m", FAMILY.starts(found.shape)[0]).watches[0].best_loss < 0.15

@@ -77,6 +77,8 @@ def _starts(shape: Shape) -> list[Params]:
             ("adamw", 4e-3, 2, 128, "silu", 0.1, 0.02, 1e-3, "periodic", 4, 0.2, True, batch, 40),
             ("muon", 4e-3, 3, 128, "relu", 0.2, 0.1, 1e-4, "periodic", 4, 0.05, False, batch, 30),
         ]
+        if shape.n_classes > 2:  # so much L1 underfits many classes, and the study would then get no more time
+            rows[0] = ("adamw", 1.5e-2, 3, 128, "silu", 0.1, 0.08, 1e-4, "none", 4, 0.1, False, batch, 30)
     else:
         rows = [
             ("muon", 8e-3, 3, 96, "relu", 0.03, 0.02, 0.0, "periodic", 8, 1.0, False, batch * 2, epochs),
