@@ -34,7 +34,7 @@ CHANGES = {
 PARTS = {
     "cut": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES)[:-1]),
     "whole": (("diamonds", "letter"), None, 30, ["default", "equal time for each study"]),
-    "large": (("flights",), None, 150, ["default", "no screening"]),
+    "large": (("flights",), None, 120, ["default", "no screening"]),
 }
 RESULTS = HERE / "results" / "search.jsonl"
 

@@ -139,7 +139,9 @@ class Table:
         """Random rows; or whole groups; or the latest times. A larger share holds every smaller one."""
         units = self.units[rows] if len(self.units) else rows
         keys = -units if self.forward else np.random.default_rng(0).permutation(units.max() + 1)[units]
-        return np.asarray(rows[keys <= np.sort(keys)[min(len(keys), max(2, math.ceil(len(keys) * share))) - 1]])
+        ordered = np.sort(keys)
+        least = np.searchsorted(ordered, ordered[0], "right") + 1  # two units, since one may be needed to stop on
+        return np.asarray(rows[keys <= ordered[min(len(keys), max(least, math.ceil(len(keys) * share))) - 1]])
 
     def thinned(self, rows: Array, share: float) -> Array:
         """As `part_of`, with more rows of the classes that it would leave too few of."""

@@ -131,3 +131,12 @@ def test_a_huge_table_is_encoded_for_one_fold_at_a_time(model, tmp_path, monkeyp
 def test_on_a_huge_table_more_workers_become_threads_of_two_trials(n_slots, all_cores, n_rows, expected):
     with Crew(n_slots, "cpu", ["linear"], Trust(), n_cores=8, all_cores=all_cores) as crew:
         assert [crew.count_threads(slot, n_rows) for slot in crew.slots] == expected
+
+
+@pytest.mark.parametrize("model", ["lightgbm", "mlp"])
+def test_a_sample_of_a_few_large_groups_leaves_one_to_train_on_and_one_to_stop_on(model, tmp_path):
+    frame = make_frame(n=1200).assign(site=np.arange(1200) % 6)
+    found = prepared(tmp_path, frame, validation__method="group", validation__column="site")
+    outcome = trial.run_trial(make_job(tmp_path, found, model, params=defaults(model), sample_limit=0))
+    assert outcome.state == "pruned", outcome.reason
+    assert outcome.sample_loss < frame.y.std() / 2
