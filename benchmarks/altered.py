@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 from hpo.cli import main
-from hpo.search import racing, sampler
+from hpo.search import racing
 from hpo.search.planner import Planner
 from hpo.search.study import Study
 from trainers import FAMILIES
@@ -22,10 +22,6 @@ def equal_time():
 def no_sizing():
     propose = Study.propose
     Study.propose = lambda self, allowance: propose(self, math.inf)
-
-
-def blind_to_seconds():
-    sampler._COST_EXPONENT = 0
 
 
 def no_screening():

@@ -25,7 +25,6 @@ CHANGES = {
     "no pruning": {"search": {"pruning": "none"}},
     "equal time for each study": "equal_time",
     "trials not sized for the budget": "no_sizing",
-    "a sampler blind to seconds": "blind_to_seconds",
     "random draws, not TPE": {"search": {"method": "random"}},
     "`linear` and `forest` too": {"models": ["lightgbm", "mlp", "xgboost", "linear", "forest"]},
     "no screening": "no_screening",

@@ -21,7 +21,6 @@ from trainers.space import Params, Range, Space, nearest
 
 N_DRAWS = 5  # from the sampler, for one that is new and affordable
 _HISTORY = 100  # the sampler sees the best this many and the latest this many, so its cost stays level
-_COST_EXPONENT = 0.002  # to the sampler, ten times the seconds is as bad as 0.5% more loss
 
 
 class Sampler:
@@ -57,8 +56,6 @@ class Sampler:
         metric, value, stages = str(self._spec.metric), None, {}
         if trial.state == "complete":
             value = as_loss(metric, trial.score or 0.0)
-            if self._spec.budget.trials is None:
-                value += abs(value) * (max(trial.seconds, 0.1) ** _COST_EXPONENT - 1)
         elif self._method == "gp":  # it ignores pruned trials, and would go on proposing them
             value = max((known for known in self._values if known is not None), default=None)
         elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
