@@ -29,22 +29,24 @@ CHANGES = {
     "`linear` and `forest` too": {"models": ["lightgbm", "mlp", "xgboost", "linear", "forest"]},
     "no screening": "no_screening",
 }
-# Tables, training rows, seconds and changes. Few rows let a short sweep get well past its first configurations.
+# Tables, training rows, seconds, changes and settings. Few rows, or one model, let a short sweep get well past its
+# first configurations.
 PARTS = {
-    "cut": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES)[:-1]),
-    "whole": (("diamonds", "letter"), None, 30, ["default", "equal time for each study"]),
-    "large": (("flights",), None, 120, ["default", "no screening"]),
+    "cut": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES)[:-1], {}),
+    "whole": (("diamonds", "letter"), None, 30, ["default", "equal time for each study"], {}),
+    "large": (("flights",), 100_000, 50, ["default", "no screening"], {"models": ["lightgbm"]}),
 }
 RESULTS = HERE / "results" / "search.jsonl"
 
 
-def sweep(folder, n_rows, seconds, change, seed):
+def sweep(folder, part, change, seed):
+    _, n_rows, seconds, _, shared = PARTS[part]
     function, settings = (how, {}) if isinstance(how := CHANGES[change], str) else ("none", how)
     with tempfile.TemporaryDirectory() as home:
         train = pd.read_csv(folder / "train.csv")
         train.sample(n_rows or len(train), random_state=seed).to_csv(f"{home}/train.csv", index=False)
-        shared = {"data": {"path": "train.csv", "target": "target"}, "task": (folder / "task").read_text()}
-        Path(home, "race.yaml").write_text(json.dumps(shared | settings))
+        given = {"data": {"path": "train.csv", "target": "target"}, "task": (folder / "task").read_text()}
+        Path(home, "race.yaml").write_text(json.dumps(given | shared | settings))
         printed = output(sys.executable, HERE / "altered.py", function, "run", f"{home}/race.yaml", "--seed", seed,
                          "--time", seconds, "--json", "--home", home)  # fmt: skip
         return {
@@ -54,20 +56,18 @@ def sweep(folder, n_rows, seconds, change, seed):
 
 
 def measure(data, part, only):
-    tables, n_rows, seconds, changes = PARTS[part]
+    tables, _, _, changes, _ = PARTS[part]
     # The changes take turns, so that a slow spell of the machine falls on all of them.
     for table, seed, change in itertools.product([t for t in tables if t in (only or tables)], SEEDS, changes):
         folder = prepare(table, data, Path(tempfile.gettempdir(), "hpo-race"))
-        line = {"part": part, "data": table, "seed": seed, "change": change} | sweep(
-            folder, n_rows, seconds, change, seed
-        )
+        line = {"part": part, "data": table, "seed": seed, "change": change} | sweep(folder, part, change, seed)
         with RESULTS.open("a") as file:
             print(json.dumps(line), file=file)
 
 
 def report(part):
     """From the latest result of each run."""
-    tables, _, seconds, changes = PARTS[part]
+    tables, _, seconds, changes, _ = PARTS[part]
     runs = pd.read_json(RESULTS, lines=True).query("part == @part").groupby(["change", "data", "seed"]).last()
     base, rows = runs.loss["default"], []
     for change in changes:
