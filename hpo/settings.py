@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpo.errors import InputError
+from hpo.redaction import redact
 from hpo.trust import Trust
 
 # MLflow reports usage and fetches a model catalogue by default, and retries a dead server for minutes.
@@ -23,11 +24,6 @@ DEFAULT_HOME = Path("mlruns")
 MLFLOW_PORT = 5000
 DASHBOARD_PORT = 8080
 _DEFAULT_GRACE = 30
-
-
-def redact(text: str) -> str:
-    """`text` without the passwords in any URLs."""
-    return re.sub(r"(?i)(password=)[^&\s]+", r"\1***", re.sub(r"(://[^:/@\s]*:)\S*@", r"\1***@", text))
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from hpo.errors import HpoError
-from hpo.settings import MLFLOW_ENVIRONMENT, TRAINING_VIEW, Settings, redact
+from hpo.redaction import redact
+from hpo.settings import MLFLOW_ENVIRONMENT, TRAINING_VIEW, Settings
 
 HOST = "127.0.0.1"
 _START_SECONDS = 90

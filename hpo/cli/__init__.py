@@ -9,7 +9,7 @@ import typer
 from hpo import __version__, garbage
 from hpo.cli import keeping, reading, sweeping
 from hpo.errors import HpoError
-from hpo.settings import redact
+from hpo.redaction import redact
 
 app = typer.Typer(
     help="Tune MLPs, LightGBM and XGBoost on a table, with every trial in Optuna and MLflow.",

@@ -8,7 +8,8 @@ from rich.live import Live
 from rich.text import Text
 
 from hpo.cli.display import duration, errors, plain, say, table
-from hpo.results.summary import Document, answer, number, spell_interval, summarise
+from hpo.results.interval import number, spell_interval
+from hpo.results.summary import Document, answer, summarise
 
 if TYPE_CHECKING:
     from hpo.data.prepare import Prepared

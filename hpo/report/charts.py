@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from hpo.data.table import Rows
 from hpo.metrics import counts_above, find_metric
 from hpo.report.insight import is_numeric, spans_decades
-from hpo.results.summary import number
+from hpo.results.interval import number
 from hpo.stores.records import Trial
 from trainers.watch import Array
 

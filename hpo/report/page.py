@@ -13,11 +13,11 @@ from hpo.data.write import check_output, drafted, write_table
 from hpo.errors import InputError
 from hpo.report import Request, charts, insight
 from hpo.report.subject import Subject
-from hpo.results.summary import Document, describe, number, spell_interval, summarise
+from hpo.results.interval import Interval, number, spell_interval
+from hpo.results.summary import Document, describe, summarise
 from hpo.settings import Settings
 from hpo.stores.database import Database
 from hpo.stores.ledger import Ledger
-from hpo.stores.records import Interval
 from trainers import pipeline
 
 _MAX_TERMS = 40

@@ -8,10 +8,11 @@ import pyarrow as pa
 from hpo.data.roles import unpack_ids
 from hpo.results.conclude import choose_recipe, conclude, stored_blend
 from hpo.results.estimate import lead
+from hpo.results.interval import Interval
 from hpo.results.summary import find_trial
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
-from hpo.stores.records import Interval, Result, Trial
+from hpo.stores.records import Result, Trial
 from trainers.watch import Array
 
 

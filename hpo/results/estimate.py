@@ -13,8 +13,8 @@ import numpy as np
 from hpo.data.table import Rows
 from hpo.metrics import Scorer, as_loss
 from hpo.results.blend import Blender, tune
+from hpo.results.interval import Interval
 from hpo.results.recipe import Recipe
-from hpo.stores.records import Interval
 from trainers.watch import Array
 
 _N_PICKS, _N_CUSTOM_PICKS = 30, 8  # a user's metric is called for each trial at each pick

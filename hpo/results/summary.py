@@ -7,6 +7,7 @@ from typing import Any
 
 from hpo.errors import InputError, hint
 from hpo.metrics import as_loss
+from hpo.results.interval import spell_interval
 from hpo.results.verdict import judge
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Trial
@@ -30,16 +31,6 @@ def describe(ledger: Ledger, trials: Sequence[Trial]) -> list[Document]:
 def list_trials(ledger: Ledger, model: str | None = None) -> list[Trial]:
     """Best first, then those without a score."""
     return [t for t in (*ledger.ranked(), *ledger.having("running", "pruned", "failed")) if model in (None, t.model)]
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else f"{value:.5g}"
-
-
-def spell_interval(found: Document | None) -> str:
-    return f"{number(found['score'])} ({number(found['low'])} to {number(found['high'])})" if found else "-"
 
 
 def answer(summary: Document) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 import sqlalchemy
 
 from hpo.errors import HpoError
-from hpo.settings import MLFLOW_ENVIRONMENT, Settings, redact, sqlite_path
+from hpo.redaction import redact
+from hpo.settings import MLFLOW_ENVIRONMENT, Settings, sqlite_path
 from hpo.stores.database import Database
 
 os.environ.update(MLFLOW_ENVIRONMENT)  # read when MLflow is imported

@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from filelock import FileLock
 
 from hpo.errors import HpoError, InputError
-from hpo.settings import Settings, redact, sqlite_path
+from hpo.redaction import redact
+from hpo.settings import Settings, sqlite_path
 from hpo.stores.records import MAX_RETRIES
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from hpo.results.interval import Interval
 from hpo.results.recipe import Recipe
 from hpo.spec.types import Spec
 
@@ -107,12 +108,6 @@ class Trial(Record, frozen=True):
     @property
     def why(self) -> str:
         return self.reason or ("its worker stopped responding" if self.state == "failed" else "")
-
-
-class Interval(BaseModel, frozen=True):
-    score: float
-    low: float
-    high: float
 
 
 class Result(BaseModel, frozen=True):

@@ -2,49 +2,18 @@
 
 import hashlib
 import tempfile
-import warnings
 from pathlib import Path
 
 from hpo.errors import HpoError, InputError
 from hpo.results.conclude import choose_recipe, open_model
+from hpo.results.pyfunc import save_model
 from hpo.results.recipe import Recipe
-from hpo.results.vendor import vendor
 from hpo.settings import Settings
 from hpo.stores.client import MlflowClient, connected, database, mlflow
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 
 RECIPE_TAG = "hpo.recipe"
-
-
-def save_model(files: Files, ledger: Ledger, recipe: Recipe, target: Path) -> None:
-    """`target` appears whole or not at all."""
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-    from mlflow.types.schema import AnyType
-    from mlflow.utils import environment
-
-    # Our requirements are the installed versions. Checking that takes MLflow half a second of the sweep's budget.
-    vars(environment)["warn_dependency_requirement_mismatches"] = lambda _: None
-    model = open_model(ledger, files, recipe)
-    schema = model.schema
-    # MLflow's own types refuse a whole number in a column of floats, and a gap in a column of whole numbers.
-    inputs = Schema([ColSpec(AnyType(), column.name, required=False) for column in schema.used])
-    outputs = None if schema.labels else Schema([ColSpec("double", schema.target)])
-    params = ParamSchema([ParamSpec("proba", "boolean", False)]) if schema.labels else None
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hpo") as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # MLflow asks for an example row, which would put the user's data in the model
-        (code := Path(scratch, "code")).mkdir()
-        loader, requirements = vendor(model.imports, code)
-        mlflow.pyfunc.save_model(
-            draft := Path(scratch, "model"),
-            loader_module=loader,
-            data_path=str(data := model.describe_in(Path(scratch, "ensemble"))),
-            code_paths=[str(path) for path in code.iterdir()],
-            pip_requirements=requirements,
-            signature=mlflow.models.ModelSignature(inputs, outputs, params),  # type: ignore[arg-type]
-        )
-        model.copy_members(draft / "data" / data.name)  # MLflow would copy them a second time
-        draft.rename(target)
 
 
 def log_model(client: MlflowClient, ledger: Ledger, files: Files, recipe: Recipe) -> str:
@@ -56,7 +25,7 @@ def log_model(client: MlflowClient, ledger: Ledger, files: Files, recipe: Recipe
     if not found or found[0].status != "READY":
         files.root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=files.root) as scratch:
-            save_model(files, ledger, recipe, folder := Path(scratch, "model"))
+            save_model(open_model(ledger, files, recipe), folder := Path(scratch, "model"))
             found = found or [client.create_logged_model(runs.experiment, "model", runs.sweep, {RECIPE_TAG: key})]
             client.log_model_artifacts(found[0].model_id, str(folder))
         client.finalize_logged_model(found[0].model_id, "READY")
@@ -73,7 +42,7 @@ def export(settings: Settings, name: str, choice: str, folder: Path, register: s
     ledger = Ledger.open(database(settings), name)
     recipe = choose_recipe(ledger, files := Files(ledger), choice)
     (folder := folder.resolve()).parent.mkdir(parents=True, exist_ok=True)
-    save_model(files, ledger, recipe, folder)
+    save_model(open_model(ledger, files, recipe), folder)
     if register is None:
         return None
     with connected(settings) as client:

@@ -17,8 +17,9 @@ from filelock import FileLock
 
 from hpo import garbage
 from hpo.errors import HpoError, InputError
+from hpo.redaction import redact
 from hpo.results.summary import answer, summarise
-from hpo.settings import Settings, redact, sqlite_path
+from hpo.settings import Settings, sqlite_path
 from hpo.stores import registry
 from hpo.stores.client import MlflowClient, MlflowException, connected, database, mlflow
 from hpo.stores.files import Files
