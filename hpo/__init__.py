@@ -6,9 +6,19 @@ from typing import TYPE_CHECKING
 
 STARTED = time.time()  # the command's time budget counts from here, before the slow imports
 __version__ = "0.1.0"
-__all__ = ["HpoError", "InputError", "SweepClassifier", "SweepRegressor", "SweepResult", "Trainer", "load", "run"]
+__all__ = [
+    "DataWarning",
+    "HpoError",
+    "InputError",
+    "SweepClassifier",
+    "SweepRegressor",
+    "SweepResult",
+    "Trainer",
+    "load",
+    "run",
+]
 _HOMES = {
-    "hpo.errors": ("HpoError", "InputError"),
+    "hpo.errors": ("DataWarning", "HpoError", "InputError"),
     "hpo.api.sweeps": ("SweepResult", "load", "run"),
     "hpo.api.estimators": ("SweepClassifier", "SweepRegressor"),
     "trainers.custom": ("Trainer",),
@@ -17,7 +27,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from hpo.api.estimators import SweepClassifier, SweepRegressor
     from hpo.api.sweeps import SweepResult, load, run
-    from hpo.errors import HpoError, InputError
+    from hpo.errors import DataWarning, HpoError, InputError
     from trainers.custom import Trainer
 else:
 

@@ -16,6 +16,10 @@ class InputError(HpoError):
     exit_code = 2
 
 
+class DataWarning(UserWarning):
+    """Rows were predicted, but they are unlike training's, or something had to be assumed to read them."""
+
+
 def hint(name: str, known: Iterable[str]) -> str:
     """A sentence that gives the nearest of the known names, or else lists some of them."""
     by_case = {candidate.casefold(): candidate for candidate in known}

@@ -1,20 +1,22 @@
 """Sweeps as scikit-learn estimators."""
 
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+from narwhals.dependencies import is_into_dataframe
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hpo.api.sweeps import SweepResult, load, run
+from hpo.api.sweeps import SweepResult, load, run, with_categories
 from hpo.data.frame import Frame
-from hpo.errors import InputError
+from hpo.errors import DataWarning, InputError
 from hpo.results.model import Model
 from trainers.watch import Array
 
@@ -75,39 +77,53 @@ class _Sweep(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _checked(self, x: Any, y: Any = "no_validation", **rules: Any) -> Any:
-        """A data frame keeps its words and dates. Anything else must be numbers."""
-        rules |= {"ensure_all_finite": "allow-nan", "skip_check_array": isinstance(x, pd.DataFrame)}
+        """Apply scikit-learn's checks. A data frame keeps its words and dates, and anything else must be numbers."""
+        rules |= {"ensure_all_finite": "allow-nan", "skip_check_array": is_into_dataframe(x)}
         return validate_data(self, x, y, reset=not isinstance(y, str), **rules)
 
-    def _examples(self, x: Any, y: Any) -> tuple[pd.DataFrame, Array]:
+    def _examples(self, x: Any, y: Any) -> tuple[Any, Array]:
         x, y = self._checked(x, y, ensure_min_samples=4)
-        check_consistent_length(x, y := column_or_1d(y, warn=True))
-        return pd.DataFrame(x).rename(columns=str), y
+        y = column_or_1d(y, warn=True)
+        check_consistent_length(x, y)
+        return x, y
 
-    def _sweep(self, frame: pd.DataFrame, y: Array, task: str) -> Self:
-        target = next(name for i in range(frame.shape[1] + 1) if (name := "target" + "_" * i) not in frame)
-        options = {
-            name: getattr(self, name) for name in ("time", "trials", "metric", "models", "workers", "home", "verbose")
-        }
-        options |= {"task": task, "seed": self.random_state, "folds": self.folds}
+    def _sweep(self, x: Any, y: Array, task: str) -> Self:
+        """Run a sweep on checked examples, and keep its model."""
+        self._fitted_on_frame = is_into_dataframe(x)
+        features = Frame(x).read()
+        target = "target"
+        while target in features.column_names:
+            target += "_"
+        shared = ("time", "trials", "metric", "models", "folds", "workers", "home", "verbose")
+        options: dict[str, Any] = {name: getattr(self, name) for name in shared}
+        options |= {"task": task, "seed": self.random_state}
         if len(y) < 10 and not self.folds:
             options["folds"] = len(y) // 2
         if not hasattr(self, "feature_names_in_"):  # an array has no ids or free text to set aside
-            options["features"] = list(frame)
+            options["features"] = features.column_names
+        options |= self.options or {}
+        options["categorical"] = with_categories(options.get("categorical"), x, target)
         try:
-            result = run(frame.assign(**{target: y}), target, **options | dict(self.options or {}))
+            result = run(features.append_column(target, pa.array(y)), target, **options)
         except InputError as error:
             raise ValueError(str(error)) from None
-        self.sweep_name_, self.best_, self.estimate_ = result.name, result.best, result.estimate
+        self.sweep_name_ = result.name
+        self.best_ = result.best
+        self.estimate_ = result.estimate
         self._portable = _Portable(result.open_model())
         return self
 
     def _predict(self, x: Any, *, proba: bool = False) -> Array:
         check_is_fitted(self)
-        frame, model = pd.DataFrame(self._checked(x)), self._portable.model
-        return model.predict_rows(
-            Frame(frame.set_axis(range(frame.shape[1]), axis=1), model.schema.positions[1:]), proba=proba
-        )
+        x = self._checked(x)
+        model = self._portable.model
+        # As in scikit-learn, columns are taken in order unless they had names both then and now.
+        had_names = getattr(self, "_fitted_on_frame", hasattr(self, "feature_names_in_"))
+        rows = Frame(x, model.schema.expected, by_position=not had_names)
+        predictions, notices = model.predict_rows(rows, proba=proba)
+        for notice in notices:
+            warnings.warn(notice, DataWarning, stacklevel=3)
+        return predictions
 
     def result(self) -> SweepResult:
         """The fitted sweep, reopened from its stores."""
@@ -120,8 +136,8 @@ class SweepRegressor(RegressorMixin, _Sweep):  # type: ignore[misc]
     """`fit` runs a tracked sweep, and `predict` uses its ensemble."""
 
     def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
-        frame, y = self._examples(X, y)
-        return self._sweep(frame, check_array(y, ensure_2d=False, dtype=np.float64, input_name="y"), "regression")
+        x, y = self._examples(X, y)
+        return self._sweep(x, check_array(y, ensure_2d=False, dtype=np.float64, input_name="y"), "regression")
 
     def predict(self, X: Any) -> Array:  # noqa: N803
         return self._predict(X)
@@ -131,12 +147,12 @@ class SweepClassifier(ClassifierMixin, _Sweep):  # type: ignore[misc]
     """`fit` runs a tracked sweep, and `predict` uses its ensemble. The sweep sees classes by their positions."""
 
     def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
-        frame, y = self._examples(X, y)
+        x, y = self._examples(X, y)
         check_classification_targets(y)
         self.classes_, positions = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y has only one class, so there is nothing to learn.")
-        return self._sweep(frame, positions, "binary" if len(self.classes_) == 2 else "multiclass")
+        return self._sweep(x, positions, "binary" if len(self.classes_) == 2 else "multiclass")
 
     def predict(self, X: Any) -> Array:  # noqa: N803
         positions = self._predict(X)

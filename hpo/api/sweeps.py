@@ -7,6 +7,7 @@ import random
 import re
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -15,7 +16,7 @@ from pathlib import Path
 from time import time as now
 from typing import TYPE_CHECKING, Any, Literal
 
-from hpo.errors import InputError
+from hpo.errors import DataWarning, InputError
 from hpo.settings import Settings
 from hpo.work.aside import call_aside, release_spare, warm_spare
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from hpo.results.model import Model
     from trainers.watch import Array
 
-Table = Any  # a path, a data frame, or anything that pandas makes one from
+Table = Any  # a path, a pandas, Polars or Arrow frame, or anything that pandas makes a frame from
 FilePath = str | os.PathLike[str]
 
 
@@ -64,10 +65,9 @@ def run(
         name = name or new_name(str(target))
     options |= {"target": target, "name": name, "time": time, "trials": trials, "metric": metric, "models": models}
     with tempfile.TemporaryDirectory() as scratch:
-        training = source if (data := options.pop("data", None)) is None else data
-        if coded := [column for column in _categories(training) if column.casefold() != str(target).casefold()]:
-            given = options.get("categorical") or []
-            options["categorical"] = [*([given] if isinstance(given, str) else given), *coded]
+        data = options.pop("data", None)
+        training = source if data is None else data
+        options["categorical"] = with_categories(options.get("categorical"), training, target)
         path = _as_file(source, Path(scratch, "frame"))
         for key, table in (("path", data), ("test", options.get("test"))):
             options[key] = None if table is None else str(_as_file(table, Path(scratch, key)))
@@ -124,9 +124,15 @@ def _plain(value: Any) -> object:
     raise InputError(f"A sweep cannot store {value!r:.80}. Give code by its import path, as text.")
 
 
-def _categories(table: Table) -> list[str]:
-    """A frame's categorical columns, whose values may be numbers."""
-    return [str(name).strip() for name in table.select_dtypes("category")] if hasattr(table, "select_dtypes") else []
+def with_categories(named: str | Sequence[str] | None, table: Table, target: object) -> Sequence[str] | None:
+    """Add a frame's own categorical columns, whose values may be numbers, to those that the user named."""
+    names = [named] if isinstance(named, str | int) else named
+    if _is_path(table):
+        return names
+    from hpo.data.frame import category_names
+
+    typed = [name for name in category_names(table) if name.casefold() != str(target).casefold()]
+    return [*(() if names is None else names), *typed] if typed else names
 
 
 def _as_file(table: Table, stem: Path) -> Path:
@@ -189,27 +195,32 @@ class SweepResult:
         """In the order of `predict_proba`'s columns. Of two, the second is the positive one."""
         return self.open_model().classes
 
-    def predict(self, rows: Table, model: str = "ensemble") -> "Array":
-        """In the target's own units or labels. `model` is `ensemble`, `best`, MODEL or MODEL/NUMBER."""
-        return self._predict(rows, model, proba=False)
+    def predict(self, rows: Table, model: str = "ensemble", **form: Any) -> "Array":
+        """Predict in the target's own units or labels. `model` is `ensemble`, `best`, MODEL or MODEL/NUMBER.
 
-    def predict_proba(self, rows: Table, model: str = "ensemble") -> "Array":
-        return self._predict(rows, model, proba=True)
+        `form` states how the rows are written: `encoding`, `separator`, `decimal`, `dates`, `header` or `sheet`.
+        """
+        return self._predict(rows, model, form, proba=False)
 
-    def _predict(self, rows: Table, choice: str, *, proba: bool) -> "Array":
+    def predict_proba(self, rows: Table, model: str = "ensemble", **form: Any) -> "Array":
+        """Predict a column for each of `classes`. The arguments are those of `predict`."""
+        return self._predict(rows, model, form, proba=True)
+
+    def _predict(self, rows: Table, choice: str, stated: dict[str, Any], *, proba: bool) -> "Array":
         from hpo.data.frame import Frame
         from hpo.data.read import Reader
-        from hpo.spec.types import Format
+        from hpo.spec.load import load_format
 
-        schema = (model := self.open_model(choice)).schema
+        form = load_format({"header": self._ledger.sweep.spec.data.header} | stated, prefix="")
+        model = self.open_model(choice)
         with _leaving_no_trace():
             _ = model.members
-        if _is_path(rows):
-            form = Format(header=self._ledger.sweep.spec.data.header)
-            return model.predict_rows(
-                Reader(Path(rows).expanduser(), form, schema.header, schema.positions), proba=proba
-            )
-        return model.predict_rows(Frame(rows, schema.positions), proba=proba)
+        expected = model.schema.expected
+        source = Reader(Path(rows).expanduser(), form, expected) if _is_path(rows) else Frame(rows, expected, form)
+        predictions, notices = model.predict_rows(source, proba=proba)
+        for notice in notices:
+            warnings.warn(notice, DataWarning, stacklevel=3)
+        return predictions
 
     def open_model(self, choice: str = "ensemble") -> "Model":
         from hpo.results.conclude import choose_recipe, open_model

@@ -134,9 +134,12 @@ def predict(
     ledger = open_sweep(settings, sweep)
     progress = display.counter("rows predicted")
     stated = load_format({"header": ledger.sweep.spec.data.header} | form)
-    n_rows = predict_file(ledger, table, out, stated, choice=model, proba=proba, progress=progress)
-    document = {"sweep": sweep, "model": model, "rows": n_rows, "path": str(out)}
-    display.show(document, lambda _: f"Wrote {n_rows:,} rows to {out}.", as_json)
+    written = predict_file(ledger, table, out, stated, choice=model, proba=proba, progress=progress)
+    for notice in written.notices:
+        display.say(notice)
+    document = {"sweep": sweep, "model": model, "rows": written.n_rows, "path": str(out)}
+    document |= {"notices": written.notices, "drift": [vars(drift) for drift in written.drift]}
+    display.show(document, lambda _: f"Wrote {written.n_rows:,} rows to {out}.", as_json)
 
 
 @with_options(settings=stores)

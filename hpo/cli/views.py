@@ -31,6 +31,14 @@ def _headline(found: Document) -> list[str]:
         lines.append(f"{len(classes)} classes: {listed}{ending}.")
     if found["rows_without_target"]:
         lines.append(f"Rows left out for having no target: {found['rows_without_target']:,}.")
+    if found["repeats_expected"]:
+        lines.append(
+            f"Rows that repeat another: {found['repeated_rows']:,}. The columns have so few combinations that this is "
+            "expected, so they count as separate rows."
+        )
+    elif found["repeated_rows"]:
+        lines.append(f"Rows that are copies of another: {found['repeated_rows']:,}. Copies stay in one fold.")
+    lines += found["notices"]
     if found["test_rows"]:
         lines.append(f"{found['test_rows']:,} test rows are kept aside, to be scored at the end.")
     for name, column in found["columns"].items():

@@ -1,11 +1,14 @@
-"""Parse one column's cells as numbers, dates or category keys. The work is done once per distinct value."""
+"""One column's cells, whatever they were read from.
 
-import re
-import unicodedata
+A column is held in one of four Arrow types: whole numbers, floats, durations or text. The parsers in `numbers`,
+`dates`, `durations` and `levels` work on its distinct cells, so a value that repeats is parsed once.
+"""
+
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
+from numbers import Real
 from typing import SupportsInt
 
 import numpy as np
@@ -19,59 +22,101 @@ from trainers.watch import Array
 PLACEHOLDERS = ("", "-", "--", "---", "\u2013", "\u2014", ".", "..", "?", "na", "n/a", "n.a.", "nan", "nat", "null",
                 "none", "nil", "<na>", "\\n", "missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!",
                 "#name?", "#null!", "inf", "-inf", "+inf", "infinity", "-infinity")  # fmt: skip
-_CURRENCY = r"(?:US|R|A|C|HK)?\p{Sc}|\b(?:USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD)\b"
-# By decimal mark: a whole number as it may be written, and a spelling that only this mark explains.
-_NUMBER = {
-    mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(([{other}' ]\d{{3}})+|(,\d\d)+,\d{{3}}))([{mark}]\d*)?|[{mark}]\d+)"
-    r"([eE][-+]?\d+)?$"
-    for mark, other in (".,", ",.")
-}
-_MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
-_YEAR_FIRST = r"^(\d{4})[-/.年](\d{1,2})[-/.月](\d{1,2})日?"
-_YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})[-/.](?P<year>\d{4}|\d{2})\b"
-_DATE = rf"(?i){_YEAR_FIRST}|{_YEAR_LAST}|^\d{{4}}-\d\d$|^(\w+,? )?(\d\d?\w{{0,2}}[-/ ])?{_MONTH}[-/ .,]+\d"
+EXACT_LIMIT = 2**53  # a float holds every whole number below this
 
 
 def matches(text: pa.Array, pattern: str) -> Array:
+    """Mark the texts in which the regular expression is found."""
     return np.asarray(pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False))
 
 
-def numbers_or_text(column: pa.Array) -> pa.Array:
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+def from_arrow(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Convert any Arrow column to whole numbers, floats, durations or text."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        values = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
+        decoded = [from_arrow(chunk.dictionary).take(chunk.indices) for chunk in values.chunks]
+        return pa.chunked_array(decoded)
+    if pa.types.is_float16(kind):
+        return column.cast(pa.float32())
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_duration(kind):
         return column
-    if pa.types.is_duration(column.type):
-        return pc.divide(column, pa.scalar(1, pa.duration("s")))
-    if pa.types.is_nested(column.type):
-        return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
+    if pa.types.is_decimal(kind) and kind.scale > 0:
+        return column.cast(pa.string()).cast(pa.float64())  # the direct cast does not round to the nearest float
+    if isinstance(kind, pa.BaseExtensionType) and kind.extension_name.startswith("pandas."):  # periods and intervals
+        return pa.array(column.to_pandas().map(str, na_action="ignore"), pa.string(), from_pandas=True)
+    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+        return from_objects(column.to_pylist())
     return column.cast(pa.string())
+
+
+def from_objects(values: Sequence[object]) -> pa.Array:
+    """Convert Python values, with None for a gap, to numbers if they all are, and otherwise to text."""
+    kinds = set(map(type, values)) - {type(None)}
+    all_numbers = bool not in kinds and all(issubclass(kind, Real) for kind in kinds)
+    if all_numbers or kinds in ({str}, {bytes}, {bool}):
+        try:
+            return from_arrow(pa.array(values))
+        except (pa.ArrowException, OverflowError):
+            pass  # a whole number that no Arrow type holds exactly, or bytes that are not UTF-8
+    return pa.array([_spelled(value) for value in values], pa.string())
+
+
+def _spelled(value: object) -> str | None:
+    if value is None:
+        return None
+    text = str(value)
+    if isinstance(value, Real | Decimal) and text[-4:-3] == ".":
+        return text + "0"  # as text, 1.234 could be taken for a number with a thousands point
+    return text
 
 
 @dataclass(frozen=True)
 class Parsed:
-    values: Array  # per row, NaN where missing or unreadable
+    """A column read as numbers, dates or durations."""
+
+    values: Array  # by row; NaN where missing or unreadable
     bad: Array  # the rows that hold something unreadable
+
+    @classmethod
+    def clean(cls, values: Array) -> "Parsed":
+        """Wrap values of which none was unreadable."""
+        return cls(values, np.empty(0, np.int64))
 
 
 class Cells:
+    """A named column, which knows where it came from so that errors can point at a cell."""
+
     def __init__(self, name: str, column: pa.ChunkedArray, where: str, row_numbers: Array) -> None:
-        self.name, self.column, self._where, self._row_numbers = name, column, where, row_numbers
+        self.name = name
+        self.column = column
+        self._where = where
+        self._row_numbers = row_numbers
+
+    @property
+    def is_text(self) -> bool:
+        return bool(pa.types.is_string(self.column.type))
+
+    @property
+    def is_duration(self) -> bool:
+        return bool(pa.types.is_duration(self.column.type))
 
     def error(self, row: SupportsInt, problem: str) -> InputError:
+        """Make an error that gives the cell's place and content, followed by `problem`."""
         found = self.column[int(row)].as_py()
-        return InputError(
-            f"{self._where}, data row {self._row_numbers[int(row)]}, column {self.name!r}: {found!r:.60} {problem}"
-        )
+        place = f"{self._where}, data row {self._row_numbers[int(row)]}, column {self.name!r}"
+        return InputError(f"{place}: {found!r:.60} {problem}")
 
     @cached_property
     def _distinct(self) -> tuple[pa.Array, Array]:
-        encoded = self.column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
-        # After ", " a parser leaves the quotes on.
-        unquoted = pc.replace_substring_regex(encoded.dictionary, r'^\s+"(.*)"\s*$', r"\1")
+        encoded = self.column.combine_chunks().dictionary_encode(null_encoding="encode")
+        text = _as_text(encoded.dictionary).fill_null("")
+        unquoted = pc.replace_substring_regex(text, r'^\s+"(.*)"\s*$', r"\1")  # after ", " a parser leaves them on
         return pc.utf8_trim_whitespace(unquoted), encoded.indices.to_numpy()
 
     @property
     def text(self) -> pa.Array:
-        """The distinct cells, trimmed."""
+        """The distinct cells as trimmed text. A gap is the empty text."""
         return self._distinct[0]
 
     @property
@@ -80,140 +125,43 @@ class Cells:
         return self._distinct[1]
 
     @cached_property
-    def _placeholder(self) -> Array:
-        return np.asarray(pc.is_in(pc.utf8_lower(self.text), pa.array(PLACEHOLDERS)).to_numpy(zero_copy_only=False))
+    def is_placeholder(self) -> Array:
+        """Marks the entries of `text` that stand for no value."""
+        found = pc.is_in(pc.utf8_lower(self.text), pa.array(PLACEHOLDERS))
+        return np.asarray(found.to_numpy(zero_copy_only=False))
 
     @property
     def blank(self) -> Array:
-        """The rows that are empty or hold a placeholder."""
-        return self._placeholder[self.index]
+        """Marks the rows that are empty or hold a placeholder."""
+        return self.is_placeholder[self.index]
 
-    def _spread(self, values: Array) -> Parsed:
-        return Parsed(values[self.index], np.flatnonzero((np.isnan(values) & ~self._placeholder)[self.index]))
+    def rows_where(self, marked: Array) -> Array:
+        """Return the rows whose entry in `text` is marked."""
+        return np.flatnonzero(marked[self.index])
 
-    @cached_property
-    def _bare(self) -> pa.Array:
-        """The cells without currency and percent signs, and with one spelling of minus and of grouping."""
-        text = pc.utf8_normalize(self.text, "NFKC")  # full-width digits, and spaces that do not break
-        for pattern, replacement in (
-            (rf"\s*(?:{_CURRENCY}|%)\s*", ""),
-            ("[\u2212\u2013]", "-"),
-            ("\u2019", " "),
-            (r"^\((.*)\)$", r"-\1"),
-            (r"^(\d.*)-$", r"-\1"),
-        ):
-            text = pc.replace_substring_regex(text, pattern, replacement)
-        return text
+    def by_row(self, values: Array) -> Parsed:
+        """Give each row the value of its entry in `text`. NaN is unreadable, unless the cell is a placeholder."""
+        unreadable = np.isnan(values) & ~self.is_placeholder
+        return Parsed(values[self.index], self.rows_where(unreadable))
 
-    def decimal_marks(self) -> set[str]:
-        """The decimal marks that this column proves, by a number that the other mark cannot explain."""
-        if not pa.types.is_string(self.column.type):
-            return set()
-        point, comma = (matches(self._bare, _NUMBER[mark]) for mark in ".,")
-        if (point | comma | self._placeholder).mean() < 0.5:
-            return set()
-        return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
-
-    def numbers(self, decimal: str | None, *, stated: bool = False, doubt_points: bool = False) -> Parsed:
-        """`decimal` is the file's mark, if known. Unless it was `stated`, the column's own proof comes first.
-
-        With no mark known, 1,234 is ambiguous; with `doubt_points`, 1.234 is too.
-        """
-        doubtful = "[.,]" if doubt_points and decimal is None else ","
-        if doubtful == "," or not pc.any(pc.match_substring(self.column, ".")).as_py():
-            with suppress(pa.ArrowInvalid):
-                _plain_numbers(self.column[:1000], decimal)  # fails fast on a column of words
-                return Parsed(_plain_numbers(self.column, decimal), np.empty(0, np.int64))
-        marks = set() if stated else self.decimal_marks()
-        mark = next(iter(marks)) if len(marks) == 1 else decimal or "."
-        readable = matches(self._bare, _NUMBER[mark])
-        unsure = matches(self._bare, doubtful) & readable & readable[~self._placeholder].all()
-        if decimal is None and unsure.any() and not marks:
-            problem = "may have a decimal mark or a thousands mark. Say which with --decimal , or --decimal ."
-            raise self.error(unsure[self.index].argmax(), problem)
-        digits = pc.replace_substring_regex(self._bare, rf"[^-+eE\d{mark}]", "")
-        digits = pc.if_else(pa.array(readable), pc.replace_substring(digits, ",", "."), None)
-        values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(matches(self.text, "%"), 100, 1)
-        parsed = self._spread(values)
-        return Parsed(np.where(np.isfinite(parsed.values), parsed.values, np.nan), parsed.bad)
-
-    def looks_like_dates(self) -> bool:
-        return bool((dated := matches(self.text, _DATE)).any() and dated[self.index][~self.blank].mean() > 0.9)
-
-    def date_order(self) -> str | None:
-        """`day_first` or `month_first` if the cells prove one, `unsure` if they need one, else None."""
-        parts = pc.extract_regex(self.text, _YEAR_LAST).drop_null()
-        if not len(parts):
-            return None
-        first, second = (parts.field(name).cast(pa.int64()).to_numpy() for name in ("first", "second"))
-        if (first > 12).any() or (not (second > 12).any() and parts.field("mark")[0].as_py() == "."):
-            return "day_first"
-        return "month_first" if (second > 12).any() else "unsure" if (first != second).any() else None
-
-    def dates(self, order: str | None) -> Parsed:
-        """Seconds since 1970, in UTC. `order` is `day_first`, `month_first`, or None if it is not known."""
-        import pandas as pd
-
-        if order is None and self.date_order():
-            row = matches(self.text, _YEAR_LAST)[self.index].argmax()
-            raise self.error(
-                row, "may have the day or the month first. Say which with --dates day_first or --dates month_first."
-            )
-        day_first = order == "day_first"
-        text = pc.replace_substring_regex(self.text, r"^(\d{4})(\d\d)(\d\d)(\.0+)?$", r"\1-\2-\3")
-        text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
-        for pattern, replacement in (
-            (r"^([0-6]\d-\d\d?-\d)", r"20\1"),
-            (r"^([7-9]\d-\d\d?-\d)", r"19\1"),
-            (_YEAR_FIRST, r"\1-\2-\3"),
-            (r"-00\b", "-01"),  # an unknown month or day, as in 20070009, still has a good year
-        ):
-            text = pc.replace_substring_regex(text, pattern, replacement)
-        series = pd.Series(pc.if_else(pa.array(matches(text, _DATE)), text, None).to_pylist(), dtype=object)
-        seconds = np.full(len(series), np.nan)
-        for form in ("ISO8601", "mixed"):  # the second is slow, and gets only what is not in the first's order
-            todo = np.isnan(seconds) & ((form == "ISO8601") | ~matches(text, r"^\d{4}-(1[3-9]|[2-9]\d)"))
-            times = pd.to_datetime(series[todo], format=form, utc=True, errors="coerce").dt.tz_localize(None)
-            seconds[todo] = (times.to_numpy("datetime64[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-        return self._spread(seconds)
-
-    @cached_property
-    def keys(self) -> list[str]:
-        """Each of `text` as a category: 7, 7.0 and 7,0 are one. The empty key is a missing value."""
-        whole = pc.replace_substring_regex(self.text, r"^(-?\d+)[.,]0{1,2}$", r"\1")
-        pointed = pc.replace_substring_regex(whole, r"^(-?\d+),(\d+)$", r"\1.\2")
-        return [unicodedata.normalize("NFKC", key) for key in pointed.to_pylist()]
-
-    def codes(self, levels: Sequence[str]) -> Array:
-        """Each row's position in `levels`, or NaN. A respelling (TRUE, `yes.`, 7 for 007) still matches."""
-        exact = {level: code for code, level in enumerate(levels)}
-        if any(key and key not in exact for key in self.keys):
-            loose = {loosely(level): code for level, code in exact.items()}
-            exact = {key: loose[loosely(key)] for key in self.keys if key and loosely(key) in loose} | exact
-        return np.array([exact.get(key, np.nan) for key in self.keys], np.float64)[self.index]
+    def mostly(self, marked: Array) -> bool:
+        """Return whether over nine in ten of the rows that hold something have a marked entry in `text`."""
+        return bool(marked.any() and marked[self.index][~self.blank].mean() > 0.9)
 
 
-def _plain_numbers(column: pa.ChunkedArray, decimal: str | None) -> Array:
-    """The common case, at the speed of one cast. Raises ArrowInvalid for anything that needs a closer look."""
-    if decimal == "," and pa.types.is_string(column.type):
-        column = pa.chunked_array([_swap_marks(chunk) for chunk in column.chunks], pa.string())
-    try:
-        column[:1000].cast(pa.float64(), safe=False)
-        numbers = column.cast(pa.float64(), safe=False)
-    except pa.ArrowInvalid:
-        numbers = pc.if_else(pc.is_in(column, pa.array(["NA", "N/A", "-", "?", "null"])), None, column).cast(
-            pa.float64()
-        )
-    values = numbers.to_numpy()
-    return np.asarray(np.where(np.isinf(values), np.nan, values) if np.isinf(values).any() else values)
+def to_seconds(durations: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Convert Arrow durations to floats."""
+    return pc.divide(durations, pa.scalar(1, pa.duration("s")))
 
 
-def _swap_marks(text: pa.Array) -> pa.Array:
-    """Exchange commas and points in the bytes, so that a thousands point still fails the cast."""
-    validity, offsets, data = text.buffers()
-    swapped = pa.py_buffer(data.to_pybytes().translate(bytes.maketrans(b",.", b".,")))
-    return pa.Array.from_buffers(pa.string(), len(text), [validity, offsets, swapped], offset=text.offset)
-
-
-def loosely(key: str) -> str:
-    return re.sub(r"^0+(?=\d+$)", "", key.casefold().removesuffix("."))
+def _as_text(values: pa.Array) -> pa.Array:
+    """A whole float is written as a whole number, so that a code reads the same after a gap has made it a float."""
+    if pa.types.is_duration(values.type):
+        values = to_seconds(values)
+    if not pa.types.is_floating(values.type):
+        return values.cast(pa.string())
+    floats = values.to_numpy(zero_copy_only=False)
+    whole = (np.abs(floats) < EXACT_LIMIT) & (floats == np.floor(floats))
+    as_whole = pa.array(np.where(whole, floats, 0).astype(np.int64)).cast(pa.string())
+    text = pc.if_else(pa.array(whole), as_whole, values.cast(pa.string()))
+    return pc.if_else(pa.array(np.isnan(floats)), None, text)

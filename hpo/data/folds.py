@@ -12,6 +12,7 @@ from trainers.watch import Array
 DEFAULT_FOLDS, DEFAULT_REPEATS, DEFAULT_FRACTION = 5, 3, 0.2
 # From this size, a tenth of the rows scores a trial precisely enough, and the time is better spent on one model.
 SINGLE_SPLIT_ROWS = 100_000
+_LARGE_FRACTION = 0.1
 MAX_LEFT_OUT = 1000  # rows; each is a fold
 _MAX_STRATIFIED_GROUPS = 3000  # scikit-learn takes about a second for as many, and more of them even out anyway
 
@@ -36,7 +37,7 @@ def assign_folds(y: Array, classes: bool, validation: Validation, seed: int, uni
             _by_group(y[order], classes, units[order], n_folds, rng) if by_group else _by_time(units[order], n_folds)
         )
     elif validation.method == "split" or large:
-        fraction = 0.1 if large else validation.fraction or DEFAULT_FRACTION
+        fraction = _LARGE_FRACTION if large else validation.fraction or DEFAULT_FRACTION
         if not 2 <= (chosen := _spread(len(order), fraction)).sum() <= len(order) - 2:
             raise InputError(f"validation.fraction: {fraction} of {len(order)} rows leaves too few on one side.")
         fold[0, order] = np.where(chosen, 0, TRAIN_ONLY)
@@ -48,6 +49,20 @@ def assign_folds(y: Array, classes: bool, validation: Validation, seed: int, uni
         for repeat in fold:
             repeat[order], order = np.arange(len(order)) % n_folds, _shuffled(order, y, classes, rng)
     return fold
+
+
+def assign_folds_to_copies(
+    y: Array, classes: bool, validation: Validation, seed: int, originals: Array
+) -> tuple[Array, Array]:
+    """Deal out the distinct rows, and put each copy with its original. Returns the folds, and each row's set."""
+    distinct, sets = np.unique(originals, return_inverse=True)
+    if validation.method is None and validation.folds is None and len(y) >= SINGLE_SPLIT_ROWS:
+        validation = validation.model_copy(update={"method": "split", "fraction": _LARGE_FRACTION})
+    try:
+        fold = assign_folds(y[distinct], classes, validation, seed)
+    except InputError as error:
+        raise InputError(f"{error} Copies of a row count as one.") from None
+    return fold[:, sets], sets.astype(np.int32)
 
 
 def _shuffled(rows: Array, y: Array, classes: bool, rng: np.random.Generator) -> Array:

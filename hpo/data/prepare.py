@@ -1,6 +1,6 @@
 """From a spec to a sweep's schema and table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +8,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hpo.data.folds import assign_folds
+from hpo.data.cells import Cells, Parsed
+from hpo.data.conventions import Conventions
+from hpo.data.copies import Copies, find_copies, hash_rows, join_copied_groups
+from hpo.data.decoding import is_unicode
+from hpo.data.encoder import Encoder
+from hpo.data.folds import assign_folds, assign_folds_to_copies
+from hpo.data.header import Expected
 from hpo.data.infer import describe_feature, infer_column, is_named_like_id
+from hpo.data.levels import Levels
 from hpo.data.read import Reader
 from hpo.data.roles import find_column, pack_ids, read_class_weights, read_units, read_weights
 from hpo.data.schema import Column, Schema, stack
@@ -31,137 +38,222 @@ class Prepared:
     schema: Schema
     table: Table
     n_unlabelled: int
+    copies: Copies = Copies()  # noqa: RUF009
+    notices: tuple[str, ...] = ()  # what the user should know about the files
 
     @property
     def shape(self) -> Shape:
         return self.table.shape(self.schema.features, len(self.schema.labels))
 
 
+@dataclass(frozen=True)
+class _Understood:
+    """One column, and the features that it gives."""
+
+    column: Column
+    values: Sequence[Array] = ()
+    features: Sequence[Feature] = ()
+
+
 def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
-    """With `trust`, the code that the sweep names is checked too."""
+    """Read a sweep's table and deal its folds. With `trust`, the code that the sweep names is checked too."""
     data = spec.data
-    sheet = Sheet.whole(Reader(Path(data.path), data, [data.target]))
-    name = find_column(data.target, sheet, "target")
+    sheet = Sheet.whole(Reader(Path(data.path), data, Expected([data.target])))
+    target_name = find_column(data.target, sheet, "target")
     sheet.refuse_totals_label()
-    target = read_target(sheet, name, spec)
-    metric = spec.metric or ("rmse" if target.task == "regression" else "log_loss")
-    if find_metric(metric).classes not in (None, bool(target.labels)):
-        fitting = [key for key, known in METRICS.items() if known.classes == bool(target.labels)]
-        raise InputError(f"The metric {metric} does not fit a {target.task} task. Choose from {', '.join(fitting)}.")
-    scorer = Scorer(metric, choose_transform(spec, metric, name, target))
-    (y, weights), n_unlabelled = _labelled(sheet, target.values, data, target, scorer), np.isnan(target.values).sum()
-    units, row_numbers = read_units(sheet, spec.validation), sheet.row_numbers.astype(np.int32)
-    columns, parts, features, id_name = _features(sheet, spec, name)
-    schema = Schema(
-        header=tuple(sheet.batch.column_names),
-        columns=tuple(columns),
-        features=tuple(features),
-        target=name,
-        task=target.task,
-        labels=target.labels,
-        numeric_labels=target.numeric_labels,
-        transform=scorer.transform,
-        decimal=sheet.habits.decimal,
-        id=id_name,
-        id_named=data.id is not None,
-    )
+    conventions = Conventions(sheet)
+    target = read_target(sheet, target_name, spec, conventions)
+    scorer = _choose_scorer(spec, target_name, target)
+    spec = _resolved(spec, target_name, target, scorer)
+
+    rows = _keep_labelled(sheet, target.values, data, scorer, conventions.numbers, classes=bool(target.labels))
+    rows["units"] = read_units(sheet, spec.validation, conventions)
+    rows["row_numbers"] = sheet.row_numbers.astype(np.int32)
+    understood = _understand_columns(sheet, spec, conventions)
+    schema = _describe(sheet, spec, target, scorer, conventions, understood)
     schema.candidates(spec.selection)  # which checks its names
-    by_row = {"y": y, "weights": weights, "units": units, "row_numbers": row_numbers}
-    ids = sheet.batch[id_name] if id_name else None
+    ids = sheet.batch[schema.id] if schema.id else None
+    notices = list(sheet.source.notices)
     del sheet
     pa.default_memory_pool().release_unused()  # or the text's memory stays with the process for the whole sweep
-    by_row["x"] = stack(parts)
-    fold = assign_folds(y, bool(target.labels), spec.validation, spec.seed, units if len(units) else None)
-    test = fold[0] == TEST
-    test_rows = {f"test_{key}": by_row[key][test] for key in ("x", "y", "weights", "units") if len(by_row[key])}
+
+    features = [values for each in understood for values in each.values]
+    copies = find_copies(features, rows["y"])
+    fold, rows["units"] = _deal(spec, rows["y"], rows["units"], copies)
+    rows["x"] = stack(features)
+    held_out = fold[0] == TEST
+    if data.test:
+        test_rows, test_notices = _read_test_rows(spec, schema, target, scorer)
+        notices += test_notices + _copies_among_test_rows(rows, test_rows, copies)
+    else:
+        test_rows = {key: rows[key][held_out] for key in ("x", "y", "weights", "units") if len(rows[key])}
+    if held_out.any():
+        rows = {key: values[~held_out] for key, values in rows.items() if len(values)}
+        ids = None if ids is None else ids.filter(~held_out)
     table = Table(
-        **{key: values[~test] if test.any() else values for key, values in by_row.items() if len(values)},
-        **_test_rows(spec, schema, target, scorer) if data.test else test_rows,
-        fold=fold[:, ~test],
-        ids=np.empty(0) if ids is None else pack_ids(ids.filter(~test) if test.any() else ids),
+        **{key: values for key, values in rows.items() if len(values)},
+        **{f"test_{key}": values for key, values in test_rows.items()},
+        fold=fold[:, ~held_out],
+        ids=np.empty(0) if ids is None else pack_ids(ids),
         forward=np.array(spec.validation.method == "time"),
         class_weights=read_class_weights(data, target),
     )
-    paths = {key: str(Path(path).absolute()) for key, path in (("path", data.path), ("test", data.test)) if path}
-    update = {"task": target.task, "metric": metric, "data": data.model_copy(update={"target": name} | paths)}
-    spec = spec.model_copy(update=update)
     if trust:
         check_code(spec, trust)
-    return Prepared(spec, schema, table, int(n_unlabelled))
+    n_unlabelled = int(np.isnan(target.values).sum())
+    return Prepared(spec, schema, table, n_unlabelled, copies, tuple(notices))
 
 
-def _labelled(sheet: Sheet, values: Array, data: Data, target: Target, scorer: Scorer) -> tuple[Array, Array]:
-    """Drop the sheet's rows that have no target or no weight. Return the others' targets for training, and weights."""
+def _choose_scorer(spec: Spec, target_name: str, target: Target) -> Scorer:
+    has_classes = bool(target.labels)
+    metric = spec.metric or ("log_loss" if has_classes else "rmse")
+    if find_metric(metric).classes not in (None, has_classes):
+        fitting = [name for name, known in METRICS.items() if known.classes == has_classes]
+        raise InputError(f"The metric {metric} does not fit a {target.task} task. Choose from {', '.join(fitting)}.")
+    return Scorer(metric, choose_transform(spec, metric, target_name, target))
+
+
+def _resolved(spec: Spec, target_name: str, target: Target, scorer: Scorer) -> Spec:
+    """Fill in what was inferred, and make the paths absolute."""
+    update = {"target": target_name, "path": str(Path(spec.data.path).absolute())}
+    if spec.data.test:
+        update["test"] = str(Path(spec.data.test).absolute())
+    data = spec.data.model_copy(update=update)
+    return spec.model_copy(update={"task": target.task, "metric": scorer.name, "data": data})
+
+
+def _keep_labelled(
+    sheet: Sheet, values: Array, data: Data, scorer: Scorer, read_numbers: Callable[[Cells], Parsed], *, classes: bool
+) -> dict[str, Array]:
+    """Drop the sheet's rows that have no target or no weight. Return the others' `y` for training, and `weights`."""
     known = ~np.isnan(values)
-    if len(weights := read_weights(sheet, data, known)):
+    weights = read_weights(sheet, data, known, read_numbers)
+    if len(weights):
         known &= weights > 0
         weights = weights[known]
         if not known.any():
             raise InputError(f"{sheet.where}: every weight in {data.weight!r} is 0.")
     if not known.all():
         sheet.keep(known)
-    return values[known].astype(np.int64) if target.labels else scorer.to_training(values[known]), weights
+    y = values[known].astype(np.int64) if classes else scorer.to_training(values[known])
+    return {"y": y, "weights": weights}
 
 
-def _features(sheet: Sheet, spec: Spec, target: str) -> tuple[list[Column], list[Array], list[Feature], str | None]:
-    def named(role: str, names: Sequence[str]) -> set[str]:
-        found = {find_column(name, sheet, role) for name in names}
-        if target in found:
-            raise InputError(f"{target!r} is the target, so it cannot also be in {role}.")
+def _understand_columns(sheet: Sheet, spec: Spec, conventions: Conventions) -> list[_Understood]:
+    """Understand every column but the target."""
+    data = spec.data
+
+    def named(role: str, *names: str | None) -> set[str]:
+        found = {find_column(name, sheet, role) for name in names if name is not None}
+        if data.target in found:
+            raise InputError(f"{data.target!r} is the target, so it cannot also be in {role}.")
         return found
 
-    data, validation = spec.data, spec.validation
-    ids, dropped = named("id", [data.id] if data.id else []), named("drop", data.drop)
-    chosen, categorical = named("features", data.features), named("categorical", data.categorical)
+    ids = named("id", data.id)
+    set_aside = dict.fromkeys(named("drop", *data.drop), "dropped")
+    chosen = named("features", *data.features)
+    categorical = named("categorical", *data.categorical)
+    ordering = named("validation.column", spec.validation.column)
+    if spec.validation.method == "group":  # a validated group is never one seen in training, so it could only mislead
+        set_aside |= dict.fromkeys(ordering - chosen, "group")
+    set_aside |= dict.fromkeys(named("data.weight", data.weight) - chosen, "weight")
+    set_aside |= dict.fromkeys(ids, "row id")
 
-    ordering = named("validation.column", [validation.column] if validation.column else [])
-    # A group is never seen in training when it is validated, so as a feature it could only mislead.
-    roles = dict.fromkeys(ordering if validation.method == "group" else (), "group")
-    roles |= dict.fromkeys(named("data.weight", [data.weight] if data.weight else []), "weight")
-    aside = dict.fromkeys(dropped, "dropped") | {name: role for name, role in roles.items() if name not in chosen}
-    aside |= dict.fromkeys(ids, "row id")
-
-    def understand(name: str) -> tuple[Column, list[tuple[Array, Feature]]]:
-        if name in aside or (chosen and name not in chosen):
-            note = aside.get(name, "dropped")
-            return Column(name=name, kind="ignored", missing=sheet.batch[name].null_count, note=note), []
-        column, values = infer_column(sheet, name, categorical=name in categorical, insist=name in chosen)
-        expanded = [] if column.kind == "ignored" else column.expand(values)
-        return column, [(part, describe_feature(column, part)) for part in expanded]
+    def understand(name: str) -> _Understood:
+        if name in set_aside or (chosen and name not in chosen):
+            note = set_aside.get(name, "dropped")
+            return _Understood(Column(name=name, kind="ignored", missing=sheet.batch[name].null_count, note=note))
+        cells = sheet.cells(name)
+        column, parsed = infer_column(cells, conventions, categorical=name in categorical, insist=name in chosen)
+        if column.kind == "ignored":
+            return _Understood(column)
+        values = column.expand(parsed)
+        return _Understood(column, values, [describe_feature(column, part) for part in values])
 
     with ThreadPoolExecutor(4) as pool:  # pyarrow and NumPy release the interpreter's lock
-        understood = list(pool.map(understand, [name for name in sheet.batch.column_names if name != target]))
-    columns = [column for column, _ in understood]
-    parts = [part for _, pairs in understood for part, _ in pairs]
-    features = [feature for _, pairs in understood for _, feature in pairs]
-    if not parts:
-        reasons = (
-            ", ".join(f"{column.name!r} ({column.note})" for column in columns[:10]) or "the target is the only one"
-        )
+        understood = list(pool.map(understand, [name for name in sheet.names if name != data.target]))
+    if not any(each.features for each in understood):
+        notes = [f"{each.column.name!r} ({each.column.note})" for each in understood[:10]]
+        reasons = ", ".join(notes) or "the target is the only one"
         raise InputError(f"{sheet.where} has no column to learn from: {reasons}. data.features keeps a column in.")
-    found = [column.name for column in columns if column.note == "row id" and is_named_like_id(column.name)]
-    return columns, parts, features, next(iter([*ids, *found]), None)
+    return understood
 
 
-def _test_rows(spec: Spec, schema: Schema, target: Target, scorer: Scorer) -> dict[str, Array]:
+def _describe(
+    sheet: Sheet, spec: Spec, target: Target, scorer: Scorer, conventions: Conventions, understood: list[_Understood]
+) -> Schema:
+    columns = tuple(each.column for each in understood)
+    if spec.data.id is not None:
+        id_name: str | None = find_column(spec.data.id, sheet, "id")
+    else:
+        id_name = next((c.name for c in columns if c.note == "row id" and is_named_like_id(c.name)), None)
+    encoding = sheet.source.encoding
+    return Schema(
+        header=tuple(sheet.names),
+        columns=columns,
+        features=tuple(feature for each in understood for feature in each.features),
+        target=spec.data.target,
+        task=target.task,
+        labels=target.labels,
+        numeric_labels=target.numeric_labels,
+        transform=scorer.transform,
+        decimal=conventions.decimal,
+        separator=sheet.source.separator or ",",
+        encoding=None if encoding is None or is_unicode(encoding) else encoding,
+        n_rows=len(sheet.batch),
+        id=id_name,
+        id_named=spec.data.id is not None,
+    )
+
+
+def _deal(spec: Spec, y: Array, units: Array, copies: Copies) -> tuple[Array, Array]:
+    """Return each row's fold, and its unit: its group, its rank in time, or its set of copies."""
+    classes = spec.task != "regression"
+    if copies.originals is None or spec.validation.method == "time":  # rows of one time stay together anyway
+        return assign_folds(y, classes, spec.validation, spec.seed, units if len(units) else None), units
+    if spec.validation.method == "group":
+        groups = join_copied_groups(units, copies.originals)
+        return assign_folds(y, classes, spec.validation, spec.seed, groups), groups
+    return assign_folds_to_copies(y, classes, spec.validation, spec.seed, copies.originals)
+
+
+def _read_test_rows(spec: Spec, schema: Schema, target: Target, scorer: Scorer) -> tuple[dict[str, Array], list[str]]:
+    """Read `data.test` as any new table is. Return its arrays, and what the user should know about it."""
     data = spec.data
-    sheet = Sheet.whole(Reader(Path(str(data.test)), data, schema.header, schema.positions), schema.decimal)
+    form = data.model_copy(update={"dates": None})  # the schema has each column's own order
+    sheet = Sheet.whole(Reader(Path(str(data.test)), form, schema.expected))
+    encoder = Encoder(schema, sheet.source)
     cells = sheet.cells(find_column(schema.target, sheet, "data.test is scored, so it needs the target"))
+    read_numbers = encoder.reader_of_numbers(sheet)
     if target.labels:
-        values = cells.codes(target.keys)
+        values = Levels(cells).codes(target.keys)
         bad = np.flatnonzero(np.isnan(values) & ~cells.blank)
     else:
-        parsed = sheet.numbers(cells)
-        outside = parsed.values <= {"none": -np.inf, "log": 0.0, "log1p": -1e-300}[scorer.transform]
-        values, bad = parsed.values, np.union1d(parsed.bad, np.flatnonzero(outside))
+        parsed = read_numbers(cells)
+        values = parsed.values
+        outside = values <= {"none": -np.inf, "log": 0.0, "log1p": -1e-300}[scorer.transform]
+        bad = np.union1d(parsed.bad, np.flatnonzero(outside))
     if len(bad):
         raise cells.error(bad[0], "is not a value that the target can take in training.")
-    y, weights = _labelled(sheet, values, data, target, scorer)
-    if len(y) < 2:
-        raise InputError(f"{sheet.where} has {len(y)} rows with a target, too few to score.")
-    return {
-        "test_x": schema.encode(sheet),
-        "test_y": y,
-        "test_weights": weights,
-        "test_units": read_units(sheet, spec.validation),
-    }
+    rows = _keep_labelled(sheet, values, data, scorer, read_numbers, classes=bool(target.labels))
+    if len(rows["y"]) < 2:
+        raise InputError(f"{sheet.where} has {len(rows['y'])} rows with a target, too few to score.")
+    rows["x"] = encoder.encode(sheet)
+    rows["units"] = read_units(sheet, spec.validation, Conventions(sheet, _date_order_of_time(spec, schema)))
+    return rows, [f"In the test rows: {notice}" for notice in encoder.notices]
+
+
+def _date_order_of_time(spec: Spec, schema: Schema) -> str | None:
+    """Return the order that training found for the column that puts rows in time, or else the stated one."""
+    name = str(spec.validation.column).casefold()
+    return next((c.date_order for c in schema.used if c.name.casefold() == name), None) or spec.data.dates
+
+
+def _copies_among_test_rows(rows: dict[str, Array], test_rows: dict[str, Array], copies: Copies) -> list[str]:
+    if copies.expected:
+        return []
+    training_hashes = hash_rows([*rows["x"].T, rows["y"]])
+    n_copied = int(np.isin(hash_rows([*test_rows["x"].T, test_rows["y"]]), training_hashes).sum())
+    if not n_copied:
+        return []
+    return [f"Test rows that are copies of training rows, and so flatter the test score: {n_copied:,}."]

@@ -1,15 +1,14 @@
-"""What each column means. It is settled in training, stored with the sweep, and applied to every later file."""
+"""What each column means. It is settled in training, stored with the sweep, and applied to every later table."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from hpo.data.cells import Cells
-from hpo.data.sheet import Sheet
+from hpo.data.header import Expected, match_name
+from hpo.data.levels import PANDAS_GAPS
 from hpo.errors import InputError, hint
 from hpo.metrics import Task
 from hpo.spec.types import Selection
@@ -18,52 +17,83 @@ from trainers.pipeline import Transform
 from trainers.selection import Candidates
 from trainers.watch import Array
 
-_DAY = 86_400
+DAY = 86_400  # seconds
 _LARGEST = 1e30  # room for float32 arithmetic
+_STACKED_ROWS = 4096
 
 
 class Column(BaseModel, frozen=True):
+    """Part of the stored format. A field that an older sweep lacks has a default that reads its tables as before."""
+
     name: str
     kind: Literal["numeric", "categorical", "datetime", "ignored"]
-    missing: int = 0
+    missing: int = 0  # rows in training
     note: str = ""
+
+    # Categories.
     levels: tuple[str, ...] = ()
-    offset: float = 0.0  # taken off large numbers, so that float32 keeps their differences
+    gap_level: str | None = None  # a level such as NA that a gap is read as, since pandas turns it into one
+    n_gap_level: int = 0  # rows in training that had it
+    n_single_levels: int = 0  # levels that one row had, which says how many new ones to expect
+
+    # Numbers and dates. A feature is (value - offset) * scale, so that float32 keeps the differences between values.
+    offset: float = 0.0
+    scale: float = 1.0
+    extremes: tuple[float, float] | None = None  # the lowest and the highest number in training
+    decimal: str | None = None  # None: the table's
+    thousands_points: bool = False  # training wrote 1234 as 1.234
+    duration: bool | None = None  # the numbers are seconds. None: not recorded, so numbers and durations both pass
     date_order: str | None = None
     has_time: bool = False
 
     def expand(self, values: Array) -> list[Array]:
-        """Parsed values (numbers, level codes or seconds) as feature columns."""
-        if self.kind != "datetime":
-            shifted = values - self.offset if self.offset else values
-            return [np.clip(shifted, -_LARGEST, _LARGEST, out=np.empty(len(values), np.float32), casting="same_kind")]
-        # The calendar is worked out once for each distinct day. A missing date stays NaN.
-        encoded = pa.array(np.floor(values / _DAY)).dictionary_encode()
-        distinct, index = encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
+        """Turn parsed values (numbers, level codes or seconds) into float32 feature columns."""
+        if self.kind == "datetime":
+            return [part.astype(np.float32, copy=False) for part in self._date_parts(values)]
+        with np.errstate(over="ignore"):  # an infinity is clipped below
+            if self.offset:
+                values = values - self.offset
+            if self.scale != 1:
+                values = values * self.scale
+        feature = np.empty(len(values), np.float32)
+        return [np.clip(values, -_LARGEST, _LARGEST, out=feature, casting="same_kind")]
+
+    def _date_parts(self, seconds: Array) -> list[Array]:
+        """Return elapsed days, month, day, weekday and perhaps hour. A missing date is NaN in each."""
+        encoded = pa.array(np.floor(seconds / DAY)).dictionary_encode()  # the calendar is worked out once a day
+        distinct = encoded.dictionary.to_numpy()
+        index = encoded.indices.to_numpy()
         days = np.nan_to_num(distinct).astype(np.int64)
         months = days.astype("datetime64[D]").astype("datetime64[M]")
-        calendar = [months.astype(np.int64) % 12 + 1, days - months.astype("datetime64[D]").astype(np.int64) + 1]
-        calendar.append((days + 3) % 7)  # 1970 began on Thursday
-        parts = [np.where(np.isnan(distinct), np.nan, part).astype(np.float32)[index] for part in calendar]
-        parts = [(values - self.offset) / _DAY, *parts, *([values % _DAY / 3600] if self.has_time else [])]
-        return [part.astype(np.float32, copy=False) for part in parts]
+        month = months.astype(np.int64) % 12 + 1
+        day = days - months.astype("datetime64[D]").astype(np.int64) + 1
+        weekday = (days + 3) % 7  # 1970 began on a Thursday
+
+        parts = [(seconds - self.offset) / DAY]
+        for part in (month, day, weekday):
+            parts.append(np.where(np.isnan(distinct), np.nan, part).astype(np.float32)[index])
+        if self.has_time:
+            parts.append(seconds % DAY / 3600)
+        return parts
+
+    @property
+    def has_levels_like_gaps(self) -> bool:
+        """Whether a gap from `pandas.read_csv` could be either of two things that this column tells apart."""
+        return self.gap_level is None and not PANDAS_GAPS.isdisjoint(self.levels)
 
     @property
     def feature_names(self) -> list[str]:
-        parts = ["days", "month", "day", "weekday", *["hour"] * self.has_time]
-        return [f"{self.name} ({part})" for part in parts] if self.kind == "datetime" else [self.name]
-
-    def parse(self, sheet: Sheet, cells: Cells) -> Array:
-        if self.kind == "categorical":
-            return cells.codes(self.levels)
-        parsed = sheet.dates(cells, self.date_order) if self.kind == "datetime" else sheet.numbers(cells)
-        if len(parsed.bad):
-            what = "dates" if self.kind == "datetime" else "numbers"
-            raise cells.error(parsed.bad[0], f"cannot be read, and this column held {what} in training.")
-        return parsed.values
+        if self.kind != "datetime":
+            return [self.name]
+        parts = ["days", "month", "day", "weekday"]
+        if self.has_time:
+            parts.append("hour")
+        return [f"{self.name} ({part})" for part in parts]
 
 
 class Schema(BaseModel, frozen=True):
+    """Part of the stored format."""
+
     header: tuple[str, ...]  # the training file's columns, in order
     columns: tuple[Column, ...]  # all but the target
     features: tuple[Feature, ...]
@@ -73,72 +103,59 @@ class Schema(BaseModel, frozen=True):
     numeric_labels: bool = False  # Python callers get them back as numbers
     transform: Transform = "none"
     decimal: str | None = None
+    separator: str | None = None  # a table that is not a text file counts as separated by commas. None: not recorded
+    encoding: str | None = None  # only if it was not Unicode
+    n_rows: int | None = None  # that the columns were understood from
     id: str | None = None
     id_named: bool = False  # by the user, rather than found
 
     @property
     def used(self) -> list[Column]:
+        """The columns that become features."""
         return [column for column in self.columns if column.kind != "ignored"]
 
     @property
     def spans(self) -> list[tuple[Column, range]]:
-        """Each used column, with its features."""
-        ends = accumulate(len(column.feature_names) for column in self.used)
-        return [(c, range(end - len(c.feature_names), end)) for c, end in zip(self.used, ends, strict=True)]
+        """Each used column, with the positions of its features."""
+        spans = []
+        start = 0
+        for column in self.used:
+            end = start + len(column.feature_names)
+            spans.append((column, range(start, end)))
+            start = end
+        return spans
+
+    @property
+    def expected(self) -> Expected:
+        """What a new table should be like. With no header, it has training's columns, with or without the target."""
+        without_target = [name for name in self.header if name != self.target]
+        return Expected(self.header, (self.header, without_target), self.encoding)
 
     def candidates(self, selection: Selection | None) -> Candidates:
+        """Return the columns that `selection` ranks, and those that it keeps whatever their rank."""
         if selection is None:
             return Candidates()
         names = [column.name for column in self.used]
-        if unknown := [name for name in selection.keep if not match_name(name, names)]:
-            raise InputError(f"selection.keep: {unknown[0]!r} is not a feature. {hint(unknown[0], names)}")
-        kept = {match_name(name, names) for name in selection.keep}
-        others = [(column, span) for column, span in self.spans if column.name not in kept]
-        ranked = tuple(tuple(span) for column, span in others if selection.among in ("all", column.kind))
+        for name in selection.keep:
+            if not match_name(name, names):
+                raise InputError(f"selection.keep: {name!r} is not a feature. {hint(name, names)}")
+        kept_names = {match_name(name, names) for name in selection.keep}
+        ranked = []
+        kept: list[int] = []
+        for column, span in self.spans:
+            if column.name in kept_names:
+                kept += span
+            elif selection.among in ("all", column.kind):
+                ranked.append(tuple(span))
         if not ranked:
             raise InputError("selection: no column is left to choose among.")
-        return Candidates(ranked, tuple(i for column, span in self.spans if column.name in kept for i in span))
-
-    @property
-    def positions(self) -> list[list[str]]:
-        """What the columns of a file with no header are: those of training, with or without the target."""
-        return [list(self.header), [name for name in self.header if name != self.target]]
-
-    def encode(self, sheet: Sheet) -> Array:
-        """(rows, features) float32."""
-        names = sheet.batch.column_names
-        if not any(column.name == names[0] and column.levels for column in self.used):
-            sheet.refuse_totals_label()
-        found = {column.name: match_name(column.name, names) for column in self.used}
-        if absent := [name for name, match in found.items() if match is None]:
-            others = [name for name in names if name not in self.header]
-            advice = hint(absent[0], others) if others and len(absent) < len(found) else ""
-            advice = (
-                advice
-                if advice.startswith("Did")
-                else "If it has no header, say so with --no-header." * (len(absent) == len(found))
-            )
-            listed = ", ".join(map(repr, absent[:10])) + (", ..." if len(absent) > 10 else "")
-            raise InputError(f"{sheet.where} lacks columns that the model was trained on: {listed}. {advice}".strip())
-        parts = [
-            part
-            for column in self.used
-            for part in column.expand(column.parse(sheet, sheet.cells(str(found[column.name]))))
-        ]
-        return stack(parts)
+        return Candidates(tuple(ranked), tuple(kept))
 
 
 def stack(parts: Sequence[Array]) -> Array:
-    """Columns as a row-major matrix, filled in blocks that stay in cache."""
-    matrix, step = np.empty((len(parts[0]), len(parts)), np.float32), 4096
-    for first in range(0, len(matrix), step):
-        np.stack([part[first : first + step] for part in parts], 1, out=matrix[first : first + step])
+    """Join feature columns into a row-major matrix, in blocks that stay in cache."""
+    matrix = np.empty((len(parts[0]), len(parts)), np.float32)
+    for first in range(0, len(matrix), _STACKED_ROWS):
+        rows = slice(first, first + _STACKED_ROWS)
+        np.stack([part[rows] for part in parts], 1, out=matrix[rows])
     return matrix
-
-
-def match_name(name: str, names: Sequence[str]) -> str | None:
-    """`name` itself, or the only one of `names` that differs from it just in case."""
-    if name in names:
-        return name
-    same = [candidate for candidate in names if candidate.casefold() == name.strip().casefold()]
-    return same[0] if len(same) == 1 else None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hpo.data.encoder import Encoder
 from hpo.data.schema import Schema
 from hpo.data.sheet import Sheet, Source
 from hpo.errors import InputError
@@ -17,7 +18,8 @@ from trainers import find_family, pipeline
 from trainers.contract import Predict
 from trainers.watch import Array
 
-FORMAT = 1
+FORMAT = 2
+FORMAT_PARAMS = ("decimal", "dates")  # what a caller of an exported model may state about its rows
 _DESCRIPTION = "model.json"
 _BATCH_CELLS = 2_000_000
 
@@ -46,17 +48,18 @@ class Model:
         blends = [self.recipe.combine({trial: f(batch) for trial, f in self.members.items()}) for batch in batches]
         return pipeline.from_log(np.concatenate(blends), self.schema.transform)
 
-    def predict_rows(self, source: Source, *, proba: bool = False) -> Array:
-        """Numbers, labels in their Python type, or probabilities."""
+    def predict_rows(self, source: Source, *, proba: bool = False) -> tuple[Array, list[str]]:
+        """Return numbers, labels in their Python type, or probabilities; and what to tell the user about the rows."""
         if proba and not self.schema.labels:
             raise InputError("Probabilities need classes, and this model is a regression.")
-        sheets = Sheet.batches(source, self.schema.decimal)
-        if not (batches := [self.predict(self.schema.encode(sheet)) for sheet in sheets]):
+        encoder = Encoder(self.schema, source)
+        batches = [self.predict(encoder.encode(sheet)) for sheet in Sheet.batches(source)]
+        if not batches:
             raise InputError(f"{source.where} has no rows of data.")
         predictions = np.concatenate(batches)
-        return (
-            predictions if proba or not self.schema.labels else self.classes[self.recipe.decided(predictions).argmax(1)]
-        )
+        if self.schema.labels and not proba:
+            predictions = self.classes[self.recipe.decided(predictions).argmax(1)]
+        return predictions, encoder.notices
 
     @property
     def classes(self) -> Array:

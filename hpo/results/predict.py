@@ -1,13 +1,16 @@
 """Predict a file, batch by batch."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hpo.data.drift import Drift
+from hpo.data.encoder import Encoder
+from hpo.data.header import match_name
 from hpo.data.read import Reader
-from hpo.data.schema import match_name
 from hpo.data.sheet import Sheet
 from hpo.data.write import check_output, write_table
 from hpo.errors import InputError
@@ -19,41 +22,70 @@ from hpo.stores.ledger import Ledger
 from hpo.work.trial import import_lean
 
 
-def _output(model: Model, sheet: Sheet, proba: bool) -> pa.Table:
-    schema, names, columns = model.schema, [], []
-    if schema.id and (found := match_name(schema.id, sheet.batch.column_names)):
-        ids = sheet.batch[found]
-        names, columns = [schema.id], [pc.utf8_trim_whitespace(ids) if pa.types.is_string(ids.type) else ids]
-    elif schema.id_named:
-        raise InputError(f"{sheet.where} lacks the id column {schema.id!r}.")
-    predictions = model.predict(schema.encode(sheet))
-    if proba:
-        return pa.table([*columns, *predictions.T], [*names, *schema.labels])
-    if schema.labels:
-        predictions = pa.array(schema.labels).take(model.recipe.decided(predictions).argmax(1))
-    return pa.table([*columns, predictions], [*names, schema.target])
+@dataclass(frozen=True)
+class Written:
+    """How predicting a file went."""
+
+    n_rows: int
+    notices: list[str]  # for people; they include the drift
+    drift: list[Drift]
 
 
 def predict_file(
     ledger: Ledger, source: Path, out: Path, form: Format, *, choice: str, proba: bool, progress: Callable[[int], None]
-) -> int:
-    """Return the number of rows written."""
-    data, files = ledger.sweep.spec.data, Files(ledger)
+) -> Written:
+    """Write a prediction for each row of `source` to `out`. `progress` gets the number of rows done."""
+    data = ledger.sweep.spec.data
+    files = Files(ledger)
     check_output(out, (source, data.path, data.test))
     if proba and ledger.sweep.spec.task == "regression":
         raise InputError(f"--proba needs classes, and {ledger.name!r} is a regression.")
-    model, n_rows = open_model(ledger, files, choose_recipe(ledger, files, choice)), 0
+    model = open_model(ledger, files, choose_recipe(ledger, files, choice))
     import_lean(model.imports, files.trust)
-    schema = model.schema
+    reader = Reader(source, form, model.schema.expected)
+    encoder = Encoder(model.schema, reader)
+    n_rows = 0
 
-    def batches() -> Iterator[pa.Table]:
+    def outputs() -> Iterator[pa.Table]:
         nonlocal n_rows
-        for sheet in Sheet.batches(Reader(source, form, schema.header, schema.positions), schema.decimal):
-            yield _output(model, sheet, proba)
-            progress(n_rows := n_rows + len(sheet.batch))
+        for sheet in Sheet.batches(reader):
+            yield _output(model, encoder, sheet, proba)
+            n_rows += len(sheet.batch)
+            progress(n_rows)
 
-    outputs = batches()
-    if (first := next(outputs, None)) is None:
+    batches = outputs()
+    first = next(batches, None)
+    if first is None:
         raise InputError(f"{source} has no rows of data.")
-    write_table(out, first, outputs)
-    return n_rows
+    write_table(out, first, batches)
+    return Written(n_rows, encoder.notices, encoder.drift.findings())
+
+
+def _output(model: Model, encoder: Encoder, sheet: Sheet, proba: bool) -> pa.Table:
+    schema = model.schema
+    columns = _ids(model, sheet)
+    predictions = model.predict(encoder.encode(sheet))
+    if proba:
+        columns += zip(schema.labels, predictions.T, strict=True)
+    elif schema.labels:
+        columns.append((schema.target, pa.array(schema.labels).take(model.recipe.decided(predictions).argmax(1))))
+    else:
+        columns.append((schema.target, predictions))
+    return pa.table([values for _, values in columns], [name for name, _ in columns])
+
+
+def _ids(model: Model, sheet: Sheet) -> list[tuple[str, object]]:
+    """Return the id column with its name, if there is one."""
+    schema = model.schema
+    found = match_name(schema.id, sheet.names) if schema.id else None
+    if found is None:
+        if schema.id_named:
+            raise InputError(f"{sheet.where} lacks the id column {schema.id!r}.")
+        return []
+    ids = sheet.batch[found]
+    if pa.types.is_string(ids.type):
+        ids = pc.utf8_trim_whitespace(ids)
+    elif not sheet.source.has_fixed_types:
+        cells = sheet.cells(found)
+        ids = cells.text.take(cells.index)  # a later batch may hold words
+    return [(str(schema.id), ids)]

@@ -1,38 +1,71 @@
 """Save a model as an MLflow pyfunc."""
 
+import platform
 import tempfile
-import warnings
 from pathlib import Path
+from typing import Any
 
-from hpo.results.model import Model
+from ruamel.yaml import YAML
+
+from hpo.data.levels import by_meaning, is_typed_value
+from hpo.data.schema import Column, Schema
+from hpo.results.model import FORMAT_PARAMS, Model
 from hpo.results.vendor import vendor
 from hpo.stores.client import mlflow
 
+_DATA = "data/ensemble"
+
 
 def save_model(model: Model, target: Path) -> None:
-    """`target` appears whole or not at all."""
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-    from mlflow.types.schema import AnyType
-    from mlflow.utils import environment
+    """Write the folder `target`, whole or not at all.
 
-    # Our requirements are the installed versions. Checking that takes MLflow half a second of the sweep's budget.
-    vars(environment)["warn_dependency_requirement_mismatches"] = lambda _: None
-    schema = model.schema
-    # MLflow's own types refuse a whole number in a column of floats, and a gap in a column of whole numbers.
-    inputs = Schema([ColSpec(AnyType(), column.name, required=False) for column in schema.used])
-    outputs = None if schema.labels else Schema([ColSpec("double", schema.target)])
-    params = ParamSchema([ParamSpec("proba", "boolean", False)]) if schema.labels else None
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hpo") as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # MLflow asks for an example row, which would put the user's data in the model
-        (code := Path(scratch, "code")).mkdir()
-        loader, requirements = vendor(model.imports, code)
-        mlflow.pyfunc.save_model(
-            draft := Path(scratch, "model"),
-            loader_module=loader,
-            data_path=str(data := model.describe_in(Path(scratch, "ensemble"))),
-            code_paths=[str(path) for path in code.iterdir()],
-            pip_requirements=requirements,
-            signature=mlflow.models.ModelSignature(inputs, outputs, params),  # type: ignore[arg-type]
+    This builds the folder as MLflow documents for a custom flavor. Its own `pyfunc.save_model` would scan every
+    installed package, which takes half a second of a sweep's budget, to check versions that were just read.
+    """
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hpo") as scratch:
+        draft = Path(scratch, "model")
+        (draft / "code").mkdir(parents=True)
+        (draft / "data").mkdir()
+        loader, requirements = vendor(model.imports, draft / "code")
+        model.copy_members(model.describe_in(draft / _DATA))
+        _write_environment(draft, requirements)
+
+        size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
+        description = mlflow.models.Model(signature=_signature(model.schema), model_size_bytes=size)
+        mlflow.pyfunc.add_to_model(
+            description, loader, data=_DATA, code="code", conda_env="conda.yaml", python_env="python_env.yaml"
         )
-        model.copy_members(draft / "data" / data.name)  # MLflow would copy them a second time
+        description.save(str(draft / "MLmodel"))
         draft.rename(target)
+
+
+def _write_environment(folder: Path, requirements: list[str]) -> None:
+    """Write what pip, virtualenv and conda each need in order to run the model."""
+    python = platform.python_version()
+    (folder / "requirements.txt").write_text("\n".join(requirements) + "\n")
+    virtualenv = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    conda = {"channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": requirements}]}
+    YAML().dump(virtualenv, folder / "python_env.yaml")
+    YAML().dump({"name": "mlflow-env", **conda}, folder / "conda.yaml")
+
+
+def _signature(schema: Schema) -> Any:
+    """Most columns are `any`: MLflow's types refuse a whole number among floats, and a gap among whole numbers."""
+    from mlflow import types
+    from mlflow.types.schema import AnyType
+
+    inputs = [
+        types.ColSpec("string" if _must_stay_text(column) else AnyType(), column.name, required=False)
+        for column in schema.used
+    ]
+    outputs = None if schema.labels else types.Schema([types.ColSpec("double", schema.target)])
+    params = [types.ParamSpec(name, "string", "") for name in FORMAT_PARAMS]
+    if schema.labels:
+        params.append(types.ParamSpec("proba", "boolean", False))
+    return mlflow.models.ModelSignature(types.Schema(inputs), outputs, types.ParamSchema(params))  # type: ignore[arg-type]
+
+
+def _must_stay_text(column: Column) -> bool:
+    """Return whether guessing the type of this column in a CSV request would confuse its levels, such as 001 and 1."""
+    spellings = by_meaning(filter(is_typed_value, column.levels)).values()
+    return column.has_levels_like_gaps or any(len(alike) > 1 for alike in spellings)

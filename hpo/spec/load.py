@@ -82,11 +82,15 @@ def load_spec(source: Path, flags: Mapping[str, Any], spell: Callable[[str], str
     return spec
 
 
-def load_format(flags: Mapping[str, Any]) -> Format:
+def load_format(flags: Mapping[str, Any], prefix: str = "--") -> Format:
+    """Check what the user stated about a table. An error puts `prefix` before the option's name."""
+    for name in flags:
+        if name not in Format.model_fields:
+            raise InputError(f"There is no option {name!r}. {hint(name, Format.model_fields)}")
     try:
         return Format.model_validate(flags)
     except ValidationError as error:
-        raise InputError("\n".join(f"--{e['loc'][0]}: {_explain(e)}" for e in error.errors())) from None
+        raise InputError("\n".join(f"{prefix}{e['loc'][0]}: {_explain(e)}" for e in error.errors())) from None
 
 
 def _overlay(settings: dict[str, Any], given: Mapping[str, Any]) -> None:

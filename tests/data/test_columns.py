@@ -45,6 +45,29 @@ def test_numbers_stay_numbers(tmp_path, cells, expected):
     np.testing.assert_array_equal(x[:, 0], np.array(expected, np.float32))
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(1e-50, 0), (1e-300, 0), (1e300, 0), (1e-3, 1.7e9), (1e290, -1e300)])
+@pytest.mark.parametrize("outlier", [[], [0.0]])
+def test_numbers_of_any_size_keep_their_differences_as_features(tmp_path, scale, shift, outlier):
+    values = np.random.default_rng(0).normal(size=50)
+    _, x = column(tmp_path, [*(values * scale + shift), *outlier])
+    assert np.corrcoef(x[:50, 0], values)[0, 1] > 0.999_999
+    assert 1e-4 < x[:50, 0].std() < 1e12
+
+
+def test_a_compact_timestamp_can_put_rows_in_time_order(tmp_path):
+    days = pd.date_range("2014-05-02", periods=60)[::-1]
+    frame = pd.DataFrame({"date": days.strftime("%Y%m%dT000000"), "y": np.arange(60) / 7})
+    table = prepared(tmp_path, frame, validation__method="time", validation__column="date").table
+    assert table.units.tolist() == list(range(60))[::-1]
+
+
+def test_codes_too_long_for_a_float_can_be_classes_and_round_amounts_stay_numbers(tmp_path):
+    codes = ["1234567890123456001", "1234567890123456002"]
+    found = prepared(tmp_path, pd.DataFrame({"a": [10**18, 3 * 10**18] * 15, "y": codes * 15}))
+    assert found.schema.labels == tuple(codes)
+    assert found.schema.used[0].kind == "numeric"
+
+
 def test_na_and_none_among_words_are_categories(tmp_path):
     found, _ = column(tmp_path, ["NA", "None", "Gd", ""])
     assert (found.levels, found.missing) == (("Gd", "NA", "None"), 10)
@@ -57,6 +80,8 @@ def test_na_and_none_among_words_are_categories(tmp_path):
         ["2023-12-25", "2024-01-02"], ["2023/12/25", "2024/1/2"], ["25/12/2023", "02/01/2024"], ["12/25/23", "1/2/24"],
         ["25.12.2023", "2.1.2024"], ["25 Dec 2023", "2 Jan 2024"], ["December 25, 2023", "January 2, 2024"],
         ["25-Dec-23", "02-Jan-24"], ["20231225", "20240102"], ["2023年12月25日", "2024年1月2日"],
+        ["20231225T000000", "20240102T0000"], ["20231225T00:00:00Z", "20240102T010000+0100"],
+        ["20231225 000000.000", "20240102T00"], ["2023-12-25T02:00:00+02:00", "2024-01-02 00:00:00"],
         ["2023-12-25T00:00:00Z", "2024-01-02T01:00:00+01:00"],
     ],
     ids=lambda cells: cells[0],
@@ -85,6 +110,11 @@ def test_a_slip_among_numbers_is_pointed_at(tmp_path):
     frame.loc[6, "a"] = "1..5"
     with pytest.raises(InputError, match=r"data row 7, column 'a': '1\.\.5' is not a number"):
         prepared(tmp_path, frame)
+
+
+def test_numbers_beside_many_lettered_codes_are_codes(tmp_path):
+    found, _ = column(tmp_path, [*map(str, range(200, 400)), *(f"V{i}" for i in range(12))])
+    assert (found.kind, len(found.levels)) == ("categorical", 212)
 
 
 def notes(found):

@@ -12,10 +12,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from hpo.data import read
-from hpo.data.sheet import Sheet
+from hpo.data import delimited
 from hpo.errors import InputError
-from hpo.spec.types import Format
 from hpo.stores.files import data_hash
 from tests.helpers import prepared
 
@@ -98,29 +96,42 @@ def test_gbk(tmp_path):
 
 
 def test_accents_after_a_long_plain_start_are_read_as_utf_8_or_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(read, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 200)
     content = "c,y\n" + "".join(f"{'plain' if i < 50 else 'é'},{i / 2}\n" for i in range(60))
     assert prepared(tmp_path, content).schema.used[0].levels == ("plain", "é")
     with pytest.raises(InputError, match="--encoding"):
         prepared(tmp_path, content.encode("cp1252"))
 
 
-def test_later_batches_and_later_files_keep_the_habits_that_earlier_ones_proved(tmp_path, monkeypatch):
-    rows = [["n", "day", "y"], ["0,5", "12/25/2024", 0], *([f"{i}.000", "01/02/2024", i * 3] for i in range(1, 40))]
-    found = prepared(tmp_path, text(rows, ";"))
-    assert found.table.x[-1, [0, 2, 3]].tolist() == [39_000, 1, 2]
+WORDS = {
+    "cp1252": ["Größe", "München", "Köln"],
+    "cp1250": ["Łódź", "Kraków", "Gdańsk"],
+    "cp1251": ["Москва", "Казань", "Самара"],
+    "cp1253": ["Αθήνα", "Πάτρα", "Λάρισα"],
+    "cp932": ["東京", "大阪", "名古屋"],
+    "cp949": ["서울", "부산", "인천"],
+}
 
-    def encode(content, schema):
-        (path := tmp_path / "new.csv").write_text(content)
-        batches = Sheet.batches(read.Reader(path, Format(), schema.header), schema.decimal)
-        return np.vstack([schema.encode(sheet) for sheet in batches])
 
-    np.testing.assert_array_equal(encode(text([rows[0], rows[-1]], ";"), found.schema), found.table.x[-1:])
-    assert encode(text([rows[0], rows[-1]], ","), found.schema)[0, 0] == 39
-    monkeypatch.setattr(read, "_BLOCK_BYTES", 100)
-    columns = tuple(column.model_copy(update={"date_order": "day_first"}) for column in found.schema.columns)
-    other_habits = found.schema.model_copy(update={"decimal": ".", "columns": columns})
-    np.testing.assert_array_equal(encode(text(rows, ";"), other_habits), found.table.x)
+@pytest.mark.parametrize("encoding", WORDS)
+def test_a_file_that_is_not_unicode_is_read_rightly_and_its_encoding_is_named(tmp_path, encoding):
+    rows = [["city", "y"], *([WORDS[encoding][i % 3], i * 1.5] for i in range(30))]
+    found = prepared(tmp_path, text(rows).encode(encoding))
+    assert found.schema.used[0].levels == tuple(sorted(WORDS[encoding]))
+    assert found.schema.encoding == encoding
+    assert f"was read as {encoding}, giving {WORDS[encoding][0]!r}" in found.notices[0]
+    assert not prepared(tmp_path, text(rows)).notices
+
+
+def test_accents_in_the_header_alone_are_not_taken_for_chinese(tmp_path):
+    rows = [["Größe", "y"], *([i * 7 % 11, i * 1.5] for i in range(30))]
+    assert prepared(tmp_path, text(rows).encode("cp1252")).schema.header == ("Größe", "y")
+
+
+def test_when_the_detector_is_unsure_both_readings_are_shown(tmp_path):
+    rows = [["city", "y"], *([["İstanbul", "Muğla", "Eskişehir"][i % 3], i * 1.5] for i in range(30))]
+    with pytest.raises(InputError, match=r"may say 'İstanbul' \(cp1254\) or 'Ýstanbul' \(cp1252\).*--encoding"):
+        prepared(tmp_path, text(rows).encode("cp1254"))
 
 
 def test_two_spaces_are_a_missing_value_and_nothing_shifts(tmp_path):
@@ -197,12 +208,24 @@ def test_a_data_cell_that_matches_the_target_is_not_taken_for_the_header(tmp_pat
 @pytest.mark.parametrize("seed", range(60))
 def test_writing_a_random_table_in_a_random_form_changes_nothing(tmp_path, seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(read, "_BLOCK_BYTES", int(rng.choice([3000, 1 << 20])))
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", int(rng.choice([3000, 1 << 20])))
 
     def pick(*options):
         return options[rng.integers(len(options))]
 
-    words = ["NA", "None", "a,b", 'say "hi"', "x;y", "two words", "é ñ ü", "line\nbreak", "#1", "it's", "50%-off"]
+    words = [
+        "NA",
+        "None",
+        "a,b",
+        'say "hi"',
+        "x;y",
+        "two words",
+        "München Köln",
+        "line\nbreak",
+        "#1",
+        "it's",
+        "50%-off",
+    ]
     names = rng.permutation(["a b", "x:y", "[q]", "n°", 'in"ch', "%", "a,b;c", "{z}"])[: rng.integers(2, 7)].tolist()
     n, columns = int(rng.integers(25, 80)), {}
     for name in names:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import hpo
-from hpo.data import read
+from hpo.data import delimited
 from hpo.errors import InputError
 from tests.helpers import QUICK_MODELS, Place, make_frame
 
@@ -69,7 +69,7 @@ def test_one_row_batches_and_no_header_give_the_same_rows_in_order(predict, monk
     assert list(whole["id"]) == list(NEW["id"])
     pd.testing.assert_frame_equal(predict(NEW[:1], "--proba"), whole[:1], atol=1e-6)
     pd.testing.assert_frame_equal(predict(NEW, "--proba", "--no-header", header=False), whole)
-    monkeypatch.setattr(read, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 2000)
     pd.testing.assert_frame_equal(predict(NEW, "--proba"), whole, atol=1e-6)
 
 
@@ -123,7 +123,7 @@ def test_labels_and_ids_come_back_as_written_but_never_as_a_formula(predict):
     ids=range(7),
 )
 def test_errors_name_the_cause_and_leave_the_old_output_alone(predict, tmp_path, monkeypatch, frame, out, message):
-    monkeypatch.setattr(read, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 2000)
     (tmp_path / "out.csv").write_text("old")
     with pytest.raises(InputError, match=message):
         predict(frame, out=out)
