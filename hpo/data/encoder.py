@@ -32,6 +32,7 @@ class Encoder:
         self._schema = schema
         self._source = source
         self.drift = DriftMonitor(schema)
+        self._n_valueless_rows = 0
         # What earlier batches have proved. A short last batch may prove nothing itself.
         self._proven_marks: dict[str | None, set[str]] = defaultdict(set)  # by the mark of training
         self._proven_orders: dict[str, set[str]] = defaultdict(set)  # by column
@@ -43,6 +44,9 @@ class Encoder:
         notices = list(source.notices)
         if source.n_blank_rows:
             notices.append(f"Empty rows in {source.where}, which get no prediction: {source.n_blank_rows:,}.")
+        if self._n_valueless_rows:
+            n_rows = self._n_valueless_rows
+            notices.append(f"Rows with no value that the model can use, which still get a prediction: {n_rows:,}.")
         return notices + [drift.describe() for drift in self.drift.findings()]
 
     def encode(self, sheet: Sheet) -> Array:
@@ -55,9 +59,12 @@ class Encoder:
         numeric = self._numeric_features(cells)
 
         parts = []
+        valueless = np.ones(len(sheet.batch), dtype=bool)
         for column in columns:
             if column.kind == "categorical":
-                values = self._codes(column, Levels(cells[column.name]))
+                levels = Levels(cells[column.name])
+                values = self._codes(column, levels)
+                valueless &= levels.empty
             else:
                 if column.kind == "datetime":
                     values = self._dates(column, Dates(cells[column.name]))
@@ -66,7 +73,10 @@ class Encoder:
                 else:
                     values = self._features(column, numeric[column.name], numeric.values())
                 self.drift.count_values(column, values)
+                valueless &= np.isnan(values)
             parts += column.expand(values)
+        if len(columns) > 1:  # with one column, such a row is an ordinary gap
+            self._n_valueless_rows += int(valueless.sum())
         return stack(parts)
 
     def reader_of_numbers(self, sheet: Sheet) -> Callable[[Cells], Parsed]:

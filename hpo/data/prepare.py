@@ -55,8 +55,12 @@ class _Understood:
     features: Sequence[Feature] = ()
 
 
-def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
-    """Read a sweep's table and deal its folds. With `trust`, the code that the sweep names is checked too."""
+def prepare(spec: Spec, trust: Trust | None = None, *, format_1: Schema | None = None) -> Prepared:
+    """Read a sweep's table and deal its folds. With `trust`, the code that the sweep names is checked too.
+
+    `format_1` is the schema of a sweep stored in that format. The table is then made as that sweep's was: with its
+    reading of the columns, and with folds that take no account of copies.
+    """
     data = spec.data
     sheet = Sheet.whole(Reader(Path(data.path), data, Expected([data.target])))
     target_name = find_column(data.target, sheet, "target")
@@ -69,16 +73,20 @@ def prepare(spec: Spec, trust: Trust | None = None) -> Prepared:
     rows = _keep_labelled(sheet, target.values, data, scorer, conventions.numbers, classes=bool(target.labels))
     rows["units"] = read_units(sheet, spec.validation, conventions)
     rows["row_numbers"] = sheet.row_numbers.astype(np.int32)
-    understood = _understand_columns(sheet, spec, conventions)
-    schema = _describe(sheet, spec, target, scorer, conventions, understood)
+    if format_1:
+        schema = format_1.model_copy(update={"header": tuple(sheet.names), "labels": target.labels})
+        features = list(Encoder(format_1, sheet.source).encode(sheet).T)
+    else:
+        understood = _understand_columns(sheet, spec, conventions)
+        schema = _describe(sheet, spec, target, scorer, conventions, understood)
+        features = [values for each in understood for values in each.values]
     schema.candidates(spec.selection)  # which checks its names
     ids = sheet.batch[schema.id] if schema.id else None
     notices = list(sheet.source.notices)
     del sheet
     pa.default_memory_pool().release_unused()  # or the text's memory stays with the process for the whole sweep
 
-    features = [values for each in understood for values in each.values]
-    copies = find_copies(features, rows["y"])
+    copies = Copies() if format_1 else find_copies(features, rows["y"])
     fold, rows["units"] = _deal(spec, rows["y"], rows["units"], copies)
     rows["x"] = stack(features)
     held_out = fold[0] == TEST

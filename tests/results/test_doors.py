@@ -258,6 +258,12 @@ def test_gaps_and_new_levels_as_common_as_training_suggests_are_not_drift(tmp_pa
         assert not doors.notices
 
 
+def test_a_row_of_placeholders_is_predicted_and_pointed_out(tmp_path):
+    doors = Doors(tmp_path, by_level(["a", "b"]))
+    assert len(doors.file("x,c\n-,\n" + "1,a\n" * 30)) == 31
+    assert doors.notices == ["Rows with no value that the model can use, which still get a prediction: 1."]
+
+
 def test_empty_rows_that_get_no_prediction_are_counted(tmp_path):
     doors = Doors(tmp_path, by_level(["a", "b"]))
     assert doors.file("x,c\n1,a\n,\n1,b\n") == about(0, 100)
