@@ -14,11 +14,13 @@ import numpy as np
 
 from trainers.custom import load_object
 from trainers.pipeline import Transform, from_log, to_log
+from trainers.target_scale import magnitude
 from trainers.watch import Array, Loss
 
 Task = Literal["regression", "binary", "multiclass"]
 Weights = Array | None  # by row
 _TINY = 1e-15
+_SAFE_SQUARES = (1e-280, 1e280)  # a mean square in this range lost nothing to underflow or overflow
 
 
 def _mean(values: Array, w: Weights) -> float:
@@ -27,13 +29,29 @@ def _mean(values: Array, w: Weights) -> float:
     return float(values @ w / total) if (total := w.sum()) else math.nan
 
 
+def _mean_square(values: Array, w: Weights) -> float:
+    with np.errstate(over="ignore"):
+        return float(values @ values) / len(values) if w is None else _mean(values * values, w)
+
+
 def _mse(y: Array, predicted: Array, w: Weights) -> float:
+    return _mean_square(predicted - y, w)
+
+
+def _rmse(y: Array, predicted: Array | float, w: Weights) -> float:
     error = predicted - y
-    return float(error @ error) / len(y) if w is None else _mean(error * error, w)
+    square = _mean_square(error, w)
+    if _SAFE_SQUARES[0] < square < _SAFE_SQUARES[1]:
+        return math.sqrt(square)
+    unit = magnitude(error)
+    return math.sqrt(_mean_square(error / unit, w)) * unit
 
 
 def _r2(y: Array, predicted: Array, w: Weights) -> float:
-    return 1 - _mse(y, predicted, w) / _mean((y - _mean(y, w)) ** 2, w) if np.ptp(y) else math.nan
+    if not np.ptp(y):
+        return math.nan
+    ratio = _rmse(y, predicted, w) / _rmse(y, _mean(y, w), w)
+    return 1 - ratio * ratio
 
 
 def _rmsle(y: Array, predicted: Array, w: Weights) -> float:
@@ -97,6 +115,10 @@ def _even_weights(p: Array) -> Array:
     return np.ones(p.shape[1])
 
 
+def _balancing_weights(p: Array) -> Array:
+    return np.asarray(1 / np.maximum(p.mean(0), _TINY))
+
+
 def _f1_weights(p: Array) -> Array:
     """F1 peaks at a threshold of half its own best value, which the probabilities alone can estimate."""
     if p.shape[1] > 2:
@@ -113,20 +135,21 @@ class Metric:
     maximise: bool = False
     # For metrics on labels: predictions -> class weights. The label is that of the largest weighted probability.
     weigh: Callable[[Array], Array] | None = None
+    by_class: bool = False  # a rare class counts as much as a common one
 
 
 METRICS = {
-    "rmse": Metric(lambda y, predicted, w: math.sqrt(_mse(y, predicted, w))),
+    "rmse": Metric(_rmse),
     "mse": Metric(_mse),
     "mae": Metric(lambda y, predicted, w: _mean(np.abs(predicted - y), w)),
     "rmsle": Metric(_rmsle),
     "r2": Metric(_r2, maximise=True),
     "log_loss": Metric(_log_loss, True),
-    "roc_auc": Metric(_ranking(_auc), True, True),
-    "average_precision": Metric(_ranking(_average_precision), True, True),
+    "roc_auc": Metric(_ranking(_auc), True, True, by_class=True),
+    "average_precision": Metric(_ranking(_average_precision), True, True, by_class=True),
     "accuracy": Metric(lambda y, p, w: _mean(p.argmax(1) == y, w), True, True, _even_weights),
-    "balanced_accuracy": Metric(_balanced_accuracy, True, True, lambda p: 1 / np.maximum(p.mean(0), _TINY)),
-    "f1": Metric(_f1, True, True, _f1_weights),
+    "balanced_accuracy": Metric(_balanced_accuracy, True, True, _balancing_weights, by_class=True),
+    "f1": Metric(_f1, True, True, _f1_weights, by_class=True),
 }
 
 
@@ -145,7 +168,7 @@ def find_metric(name: str) -> Metric:
         predicted = predicted[:, 1] if predicted.shape[1:] == (2,) else predicted
         return float(load_object(function_path(name))(y, predicted, **{} if w is None else {"sample_weight": w}))
 
-    return Metric(measure, None, name.startswith("max:"))
+    return Metric(measure, None, name.startswith("max:"), by_class=True)
 
 
 def as_loss(metric: str, score: float) -> float:
@@ -174,6 +197,14 @@ class Scorer:
     def to_original(self, values: Array) -> Array:
         return from_log(values, self.transform)
 
+    def check_target(self, y: Array) -> None:
+        """Raise ValueError if a float cannot hold the scores of this target."""
+        if self.name != "mse":
+            return
+        width = float(np.ptp(self.to_original(y)))
+        if width and not _SAFE_SQUARES[0] < width * width < _SAFE_SQUARES[1]:
+            raise ValueError(f"the target spans {width:.3g}, and a float cannot hold its mse. Use the metric rmse")
+
     def score(self, y: Array, predictions: Array, w: Weights = None, class_weights: Array | None = None) -> float:
         if self.metric.weigh:
             predictions = predictions * (self.metric.weigh(predictions) if class_weights is None else class_weights)
@@ -185,8 +216,8 @@ class Scorer:
         """
         if self.metric.weigh:
             return _brier(y, predictions, w)
-        if self.name == "r2":
-            return _mse(self.to_original(y), self.to_original(predictions), w)
+        if self.name == "r2":  # undefined on one row, and in the same order as this
+            return _rmse(self.to_original(y), self.to_original(predictions), w)
         loss = as_loss(self.name, self.score(y, predictions, w))
         if predictions.ndim == 1 or self.name == "log_loss":
             return loss

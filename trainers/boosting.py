@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from trainers import checkpoint, encoding, target_stats
-from trainers.contract import SMALL_TABLE, Predict, Problem, PrunedError, Shape, Training
+from trainers.contract import SMALL_TABLE, FoldModels, Predict, Problem, PrunedError, Shape, Training
 from trainers.space import Param, Params
 from trainers.target_stats import State
 from trainers.watch import Array
@@ -23,6 +23,7 @@ PARAMS = {
 }
 _MIN_GAIN = 3e-4  # of the loss; by default, rounds that gain less do not count as progress
 MAX_NATIVE_LEVELS = 64  # with target statistics, splitting on more levels than this only overfits
+_ORIGIN_SAMPLE = 2000  # rows
 
 
 class Booster(Protocol):
@@ -44,16 +45,39 @@ class Inputs:
 
 
 def fold_inputs(problem: Problem, fold: int, stats: bool) -> Inputs:
+    """Return the fold's rows as a booster takes them: numbers counted from their origins, then any statistics."""
     state, extra = target_stats.fit(problem, fold) if stats else ({}, target_stats.transform({}, problem.x))
-    features, rows = problem.features, problem.folds[fold]
+    features = problem.features
+    rows = problem.folds[fold]
     kept = [i for i, f in enumerate(features) if not (stats and f.many_codes and f.n_levels > MAX_NATIVE_LEVELS)]
-    train, valid = (np.hstack([problem.x[part][:, kept], extra[part]]) for part in (rows.train, rows.valid))
     categorical = [features[i].n_levels > 0 for i in kept] + [False] * extra.shape[1]
-    return Inputs({**state, "kept": np.array(kept, np.int64)}, train, valid, categorical)
+    train = np.hstack([problem.x[rows.train][:, kept], extra[rows.train]])
+    valid = np.hstack([problem.x[rows.valid][:, kept], extra[rows.valid]])
+    origins = _origins(train)
+    origins[categorical] = 0
+    train -= origins
+    valid -= origins
+    return Inputs({**state, "kept": np.array(kept, np.int64), "origins": origins}, train, valid, categorical)
 
 
-def library_params(params: Params) -> Params:
-    return {name: value for name, value in params.items() if name not in PARAMS}
+def _origins(train: Array) -> Array:
+    """Return each column's least value. LightGBM bins each side of zero apart, so a shift would move its bins.
+
+    A column stays where it is if float32 would merge its values, as it does beside a stand-in such as -1e9.
+    """
+    lowest = np.nan_to_num(np.fmin.reduce(train, axis=0))
+    sample = np.sort(train[:: math.ceil(len(train) / _ORIGIN_SAMPLE)], axis=0)
+    n_steps_before = (np.diff(sample, axis=0) > 0).sum(axis=0)
+    n_steps_after = (np.diff(sample - lowest, axis=0) > 0).sum(axis=0)
+    return np.where(n_steps_after >= 0.99 * n_steps_before, lowest, 0)
+
+
+def library_params(training: Training, fold: int, powers: Mapping[str, int]) -> Params:
+    """Return the parameters that the library takes. `powers` names those that are in the target's units."""
+    params = {name: value for name, value in training.params.items() if name not in PARAMS}
+    if training.problem.objective != "squared":  # other gradients have no unit
+        return params
+    return training.problem.target_scale(fold).convert(params, powers)
 
 
 def feature_share(shape: Shape) -> float:
@@ -71,14 +95,22 @@ class Stopper:
     """Scores one fold every few rounds, and says when it should stop."""
 
     def __init__(self, training: Training, fold: int, ends: float) -> None:
-        self._training, self._fold, self._ends, params = training, fold, ends, training.params
+        params = training.params
+        self._training = training
+        self._fold = fold
+        self._ends = ends
         self._patience = params["early_stopping_rounds"] or max(20, round(2.5 / params["learning_rate"]))
         self._min_gain = 0 if params["early_stopping_rounds"] else _MIN_GAIN
-        self._next_look, self._mark, self._marked_at = 1, math.inf, 0
+        self._max_rounds = min(params["n_estimators"], training.refit_steps or math.inf)
+        self._next_look = 1
+        self._mark = math.inf
+        self._marked_at = 0
 
     def __call__(self, n_rounds: int, predict_valid: Callable[[], Array], predict_train: Callable[[], Array]) -> bool:
-        training, late = self._training, time.time() > self._ends
-        watch, last = training.watches[self._fold], n_rounds >= training.params["n_estimators"]
+        training = self._training
+        watch = training.watches[self._fold]
+        late = time.time() > self._ends
+        last = n_rounds >= self._max_rounds
         if n_rounds < self._next_look and not late and not last:
             return False
         # Scoring every round would cost as much as growing a small tree.
@@ -87,8 +119,10 @@ class Stopper:
             raise PrunedError(f"diverged: fold {self._fold}'s loss is not finite at round {n_rounds}")
         training.shrunk |= late
         if watch.best_loss + abs(watch.best_loss) * self._min_gain < self._mark:
-            self._mark, self._marked_at = watch.best_loss, watch.best_step
-        return bool(late or last or n_rounds - self._marked_at >= self._patience)
+            self._mark = watch.best_loss
+            self._marked_at = watch.best_step
+        stalled = training.refit_steps is None and n_rounds - self._marked_at >= self._patience
+        return bool(late or last or stalled)
 
 
 def fit(training: Training, start: Callable[[Training, int], tuple[State, Booster]]) -> None:
@@ -109,14 +143,15 @@ def fit(training: Training, start: Callable[[Training, int], tuple[State, Booste
         saving = time.time() - saving
 
 
-def load(folder: Path, load_fold: Callable[[Path], Predict]) -> Predict:
+def load(folder: Path, load_fold: Callable[[Path], Predict]) -> FoldModels:
     folds = [(state, load_fold(folder / f"fold{i}")) for i, state in enumerate(checkpoint.load_folds(folder))]
 
-    def predict(x: Array) -> Array:
-        each = [model(np.hstack([x[:, s["kept"]], target_stats.transform(s, x)])) for s, model in folds]
-        return np.asarray(np.mean(each, axis=0, dtype=np.float64))
+    def inputs(state: State, x: Array) -> Array:
+        columns = np.hstack([x[:, state["kept"]], target_stats.transform(state, x)])
+        columns -= state.get("origins", 0)  # format 1 has none
+        return columns
 
-    return predict
+    return FoldModels(lambda x: [model(inputs(state, x)) for state, model in folds])
 
 
 def as_predictions(output: Array, classes: bool) -> Array:

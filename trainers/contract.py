@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 from trainers.space import Param, Params, Space
+from trainers.target_scale import TargetScale
 from trainers.watch import Array, Fold, Loss, Watch, take
 
 T = TypeVar("T")
@@ -24,6 +25,16 @@ _MAX_CACHED_FOLDS = 100
 
 class PrunedError(Exception):
     """The trial is not worth finishing. The message says why."""
+
+
+@dataclass(frozen=True)
+class FoldModels:
+    """The models of a checkpoint. Calling it gives the mean of their predictions."""
+
+    predict_each: Callable[[Array], Sequence[Array]]  # rows of features -> each fold's predictions
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(np.mean(self.predict_each(x), axis=0, dtype=np.float64))
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,12 @@ class Shape:
     n_folds: int
     n_classes: int  # 0 for regression
     features: Sequence[Feature]
+    n_refit_rows: int = 0  # above 0, a trial ends by training one more model, on this many rows
+
+    @property
+    def refit_share(self) -> float:
+        """The share of a trial's work that goes into its refit."""
+        return self.n_refit_rows / (self.n_refit_rows + self.n_rows * self.n_folds)
 
     @property
     def has_codes(self) -> bool:
@@ -96,7 +113,26 @@ class Problem:
     class_weights: Literal["balanced"] | Sequence[float] | None = None  # they count in training only
     units: Array | None = None  # by row: its group, or with `forward` its rank in time
     forward: bool = False
+    logged: bool = False  # `y` is the log of the user's target
+    standardised: bool = False  # families learn and predict a regression target in each fold's standard units
     _memory: dict[str, tuple[Hashable, dict[int, Any]]] = field(default_factory=dict, init=False)
+    _scales: dict[int, TargetScale] = field(default_factory=dict, init=False)
+
+    def target_scale(self, fold: int) -> TargetScale:
+        """Return what turns `y` into the fold's `targets`. It is measured on the fold's training rows."""
+        if not self.standardised:
+            return TargetScale()
+        if fold not in self._scales:
+            self._scales[fold] = TargetScale.fit(self.y[self.folds[fold].train])
+        return self._scales[fold]
+
+    def targets(self, fold: int, rows: Array | slice) -> Array:
+        """Return what a family learns in this fold, for these rows of the table."""
+        y = self.y[rows]
+        if not self.standardised:
+            return y
+        # Rounding removes the last bits, which depend on the unit and would break ties between splits.
+        return self.target_scale(fold).encode(y).astype(np.float32).astype(np.float64)
 
     def train_weights(self, fold: int) -> Array | None:
         """For the fold's training rows. Their mean is 1, so that penalties mean the same as without them."""
@@ -146,10 +182,16 @@ class Training:
     shrunk: bool = False
     peak_bytes: int | None = None  # on the card, from a trainer that can tell
     watches: list[Watch] = field(default_factory=list)  # one for each fold
+    # Set for a refit, which has no rows to stop on: a family that stops early takes this many steps and keeps the last.
+    refit_steps: int | None = None
 
     def __post_init__(self) -> None:
         problem = self.problem
-        self.watches = self.watches or [Watch(problem.loss, problem.y, fold, problem.weights) for fold in problem.folds]
+        keep_last = self.refit_steps is not None
+        if not self.watches:
+            self.watches = [
+                Watch(problem.loss, problem.y, fold, problem.weights, keep_last=keep_last) for fold in problem.folds
+            ]
 
     def take_report(self, part: "Training") -> None:
         """From a training that did some or all of this one's work."""
@@ -170,12 +212,13 @@ class Family:
     cost: Callable[[Params, Shape], float]  # rough seconds on one core; the search calibrates it
     thrift: tuple[str, float] | None  # multiplying this parameter by this factor makes a trial cheaper
     fit: Callable[[Training], None]
-    load: Callable[[Path], Predict]
+    load: Callable[[Path], FoldModels]
     modules: tuple[str, ...]  # what `fit` imports, so that a worker can do it ahead of time
     loads: tuple[str, ...] = ()  # what `load` imports, which an exported model needs
     stops_early: bool = True  # it looks at the validation rows to choose a step
+    extrapolates: Callable[[], bool] = lambda: False  # its predictions may leave the training targets' range
     packs_folds: bool = False  # it trains all folds at once, and so holds all their encodings
     memory: Callable[[Params, Shape], float] = lambda params, shape: 0  # bytes beyond the table itself
     gains_from_gpu: Callable[[Shape], bool] = lambda shape: False
     replaces: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # naming the key drops these
-    widens: Mapping[str, Space] = field(default_factory=dict)  # naming the key changes these in the built-in space
+    widens: Mapping[str, Space] = field(default_factory=dict)  # naming a key changes these; later keys win

@@ -14,6 +14,7 @@ from trainers.target_stats import State
 from trainers.watch import Array
 
 _OBJECTIVES = {"squared": "regression", "absolute": "regression_l1"}
+_TARGET_POWERS = {"min_gain_to_split": 2, "lambda_l1": 1, "max_delta_step": 1}  # of the target's unit
 PARAMS = {
     **boosting.PARAMS,
     "learning_rate": Param(0.1, exclude_low=True, aliases=("eta", "shrinkage_rate")),
@@ -115,17 +116,20 @@ class _Booster:
 def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     import lightgbm as lgb
 
-    problem, params = training.problem, training.params
+    problem = training.problem
+    params = training.params
     training.device = "cpu"
     common = {"verbosity": -1, "num_threads": training.n_threads, "feature_pre_filter": False, "data_random_seed": 0}
     common |= {name: params[name] for name in ("max_bin", "min_data_in_bin")}
 
     def build_bins() -> tuple[State, Any, Any]:
-        inputs, rows = boosting.fold_inputs(problem, fold, params["target_stats"]), problem.folds[fold]
+        inputs = boosting.fold_inputs(problem, fold, params["target_stats"])
+        rows = problem.folds[fold]
         categorical = [i for i, is_category in enumerate(inputs.categorical) if is_category]
-        y, weights = problem.y[rows.train], problem.train_weights(fold)
+        y = problem.targets(fold, rows.train)
+        weights = problem.train_weights(fold)
         train = lgb.Dataset(inputs.train, y, weight=weights, categorical_feature=categorical, params=common)
-        valid = train.create_valid(inputs.valid, problem.y[rows.valid], params=common)
+        valid = train.create_valid(inputs.valid, problem.targets(fold, rows.valid), params=common)
         return inputs.state, train.construct(), valid.construct()
 
     # The built-in space has four binnings, and each keeps a place of its own.
@@ -136,7 +140,8 @@ def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     else:
         task = {"objective": _OBJECTIVES.get(problem.objective, "binary")}
     fixed = {"metric": "None", "seed": training.seed + fold, "deterministic": True, "force_col_wise": True}
-    model = lgb.Booster({**boosting.library_params(params), **common, **task, **fixed}, train)
+    tuned = boosting.library_params(training, fold, _TARGET_POWERS)
+    model = lgb.Booster({**tuned, **common, **task, **fixed}, train)
     model.add_valid(valid, "valid")
     return state, _Booster(model, problem.n_classes > 0, training.watches[fold].train_positions)
 

@@ -16,14 +16,16 @@ from pathlib import Path
 import numpy as np
 
 from trainers import checkpoint, encoding
-from trainers.contract import Family, Predict, PrunedError, Shape, Training, count_outputs, to_probabilities
+from trainers.contract import Family, FoldModels, PrunedError, Shape, Training, count_outputs, to_probabilities
 from trainers.space import Param, Params, Range, Space
+from trainers.target_scale import TargetScale
 from trainers.target_stats import State
 from trainers.watch import Array, take
 
 PARAMS = {
     "penalty": Param("ridge", choices=("none", "ridge", "lasso", "elastic_net")),
     "alpha": Param(1.0, exclude_low=True),  # as in scikit-learn's Ridge, Lasso and ElasticNet; 1 / C for classes
+    "relative_alpha": Param(False),  # the L1 penalty is in deviations of the target, rather than in its units
     "l1_ratio": Param(0.5, 0, 1),
     "degree": Param(1, 1, 30),
     "scaling": Param("standard", choices=("robust", "standard")),
@@ -97,25 +99,33 @@ def _logistic(
     return flat[n_outputs:].reshape(-1, n_outputs), flat[:n_outputs]
 
 
-def _sparse(x: Array, y: Array, w: Array | None, params: Params, n_classes: int) -> tuple[Array, Array]:
+def _sparse(
+    x: Array, y: Array, w: Array | None, params: Params, n_classes: int, scale: TargetScale
+) -> tuple[Array, Array]:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import ElasticNet, LogisticRegression
 
-    alpha, ratio = params["alpha"], 1.0 if params["penalty"] == "lasso" else params["l1_ratio"]
+    alpha = params["alpha"]
+    ratio = 1.0 if params["penalty"] == "lasso" else params["l1_ratio"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the trial's score judges what it reached
         if not n_classes:
-            model = ElasticNet(alpha, l1_ratio=ratio, precompute=len(x) > x.shape[1]).fit(x, y, w)
+            l1 = alpha * ratio
+            l2 = alpha * (1 - ratio)  # unlike the L1 penalty, this one has no unit
+            if not params["relative_alpha"]:
+                l1 = scale.convert({"l1": l1}, {"l1": 1})["l1"]
+            model = ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), precompute=len(x) > x.shape[1]).fit(x, y, w)
             return model.coef_[:, None], np.array([model.intercept_])
-        model = LogisticRegression(C=1 / alpha, l1_ratio=ratio, solver="saga", max_iter=200, random_state=0).fit(
-            x, y, w
-        )
+        model = LogisticRegression(C=1 / alpha, l1_ratio=ratio, solver="saga", max_iter=200, random_state=0)
+        model.fit(x, y, w)
     if n_classes == 2:
         return model.coef_.T, model.intercept_
-    weights, bias = np.zeros((x.shape[1], n_classes)), np.full(n_classes, -30.0)  # a class may be absent here
+    weights = np.zeros((x.shape[1], n_classes))
+    bias = np.full(n_classes, -30.0)  # a class may be absent here
     present = model.classes_[-len(model.coef_) :]
     bias[model.classes_] = 0
-    weights[:, present], bias[present] = model.coef_.T, model.intercept_
+    weights[:, present] = model.coef_.T
+    bias[present] = model.intercept_
     return weights, bias
 
 
@@ -126,21 +136,27 @@ def _apply(state: State, encoded: encoding.Encoded, rows: Array) -> Array:
 
 
 def _fit(training: Training) -> None:
-    problem, params = training.problem, training.params
-    training.device, n_numbers = "cpu", sum(feature.continuous for feature in problem.features)
-    if (n_products := _count_products(n_numbers, params["degree"])) > MAX_TERMS:
+    problem = training.problem
+    params = training.params
+    training.device = "cpu"
+    n_numbers = sum(feature.continuous for feature in problem.features)
+    n_products = _count_products(n_numbers, params["degree"])
+    if n_products > MAX_TERMS:
         raise PrunedError(f"degree {params['degree']} of {n_numbers} numbers has over {MAX_TERMS:,} terms")
     n_rows = min(_MAX_ROWS, _MAX_CELLS // max(1, n_products))
     for fold, (rows, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
-        ends, sample = training.share_ends(fold), slice(None, None, -(-len(rows.train) // n_rows))
+        ends = training.share_ends(fold)
+        sample = slice(None, None, math.ceil(len(rows.train) / n_rows))
         state, encoded = encoding.fit(
             problem, fold, scaling=params["scaling"], stats=params["target_stats"], embed=False
         )
         state |= {"polynomial": np.array([n_numbers, params["degree"]]), "classes": np.array([problem.n_classes])}
-        x, y = _design(state, encoded, rows.train[sample]), problem.y[rows.train[sample]]
-        w, alpha = take(problem.train_weights(fold), sample), params["alpha"] * (params["penalty"] != "none")
+        x = _design(state, encoded, rows.train[sample])
+        y = problem.targets(fold, rows.train[sample])
+        w = take(problem.train_weights(fold), sample)
+        alpha = 0.0 if params["penalty"] == "none" else params["alpha"]
         if params["penalty"] in ("lasso", "elastic_net"):
-            state["weights"], state["bias"] = _sparse(x, y, w, params, problem.n_classes)
+            state["weights"], state["bias"] = _sparse(x, y, w, params, problem.n_classes, problem.target_scale(fold))
         elif problem.n_classes:
             state["weights"], state["bias"] = _logistic(x, y, w, alpha, training, ends)
         else:
@@ -150,22 +166,29 @@ def _fit(training: Training) -> None:
         training.on_stage(False)
 
 
-def _load(folder: Path) -> Predict:
+def _load(folder: Path) -> FoldModels:
     states = checkpoint.load_folds(folder)
-    return lambda x: np.mean([_apply(state, encoding.transform(state, x), np.arange(len(x))) for state in states], 0)
+    return FoldModels(lambda x: [_apply(state, encoding.transform(state, x), np.arange(len(x))) for state in states])
 
 
-def coefficients(state: State, offsets: Sequence[float]) -> dict[Term, Array]:
-    """One fold's coefficients, by output. The empty term is the intercept, and `offsets` are by feature.
+def coefficients(
+    state: State, offsets: Sequence[float], units: Sequence[float], scale: TargetScale
+) -> dict[Term, Array]:
+    """Return one fold's coefficients, by output, in the target's units. The empty term is the intercept.
 
-    Standard scaling is undone, so they are in the columns' own units. Robust scaling is not linear, and stays.
+    Each feature is its column's (value - offset) / unit. That and standard scaling are undone, so the coefficients
+    are in the columns' own units. Robust scaling is not linear, and stays.
     """
-    n_dense, n_numbers = len(encoding.sources(state)), 0 if state["clip"][0] else len(state["numeric"])
-    slopes, shifts = np.ones(n_dense), np.zeros(n_dense)  # a dense column is slope * value + shift
-    slopes[:n_numbers] = state["scale"][:n_numbers]
-    centres = state["centre"][:n_numbers] + np.asarray(offsets)[state["numeric"][:n_numbers]]
+    n_dense = len(encoding.sources(state))
+    n_numbers = 0 if state["clip"][0] else len(state["numeric"])
+    numeric = state["numeric"][:n_numbers]
+    slopes = np.ones(n_dense)  # a dense column is slope * value + shift
+    shifts = np.zeros(n_dense)
+    slopes[:n_numbers] = state["scale"][:n_numbers] / np.asarray(units, np.float64)[numeric]
+    centres = state["centre"][:n_numbers] * np.asarray(units, np.float64)[numeric] + np.asarray(offsets)[numeric]
     shifts[:n_numbers] = -centres * slopes[:n_numbers]
-    found: dict[Term, Array] = defaultdict(lambda: np.zeros_like(state["bias"]), {(): state["bias"].copy()})
+    found: dict[Term, Array] = defaultdict(lambda: np.zeros_like(state["bias"]))
+    found[()] = state["bias"] * scale.spread + scale.centre
     for term, weight in zip([*((i,) for i in range(n_dense)), *_products(state)], state["weights"], strict=True):
         columns, powers = np.unique(term, return_counts=True)
         for kept in itertools.product(*(range(power + 1) for power in powers)):  # the binomial theorem
@@ -173,7 +196,7 @@ def coefficients(state: State, offsets: Sequence[float]) -> dict[Term, Array]:
                 math.comb(p, k) * slopes[c] ** k * shifts[c] ** (p - k)
                 for c, p, k in zip(columns, powers, kept, strict=True)
             ]
-            found[tuple(np.repeat(columns, kept).tolist())] += weight * math.prod(factors)
+            found[tuple(np.repeat(columns, kept).tolist())] += weight * scale.spread * math.prod(factors)
     return dict(found)
 
 
@@ -187,5 +210,10 @@ FAMILY = Family(
     load=_load,
     modules=(),
     stops_early=False,
-    widens={"penalty": {"alpha": Range(1e-5, 1e3, log=True)}},  # lasso's alpha is in the target's units
+    extrapolates=lambda: True,
+    # The built-in range must suit a target in any unit. An alpha that the user gives is scikit-learn's.
+    widens={
+        "penalty": {"alpha": Range(1e-5, 1e3, log=True), "relative_alpha": True},
+        "alpha": {"relative_alpha": False},
+    },
 )

@@ -1,5 +1,6 @@
 """Rank a table's columns on one fold's training rows."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,9 +71,10 @@ def choose(problem: Problem, fold: int, candidates: Candidates, method: str, top
 def _score(problem: Problem, fold: int, columns: list[tuple[int, ...]], method: str) -> Array:
     state, dense = encoding.fit_plain(problem, fold)
     train = problem.folds[fold].train
-    rows, owners = train[:: -(-len(train) // _MAX_ROWS)], np.array([owner for owner, _ in encoding.sources(state)])
+    rows = train[:: math.ceil(len(train) / _MAX_ROWS)]
+    owners = np.array([owner for owner, _ in encoding.sources(state)])
     competing = np.isin(owners, [feature for column in columns for feature in column])
-    targets = problem.y[rows, None]
+    targets = problem.targets(fold, rows)[:, None]
     if problem.n_classes:
         commonest = np.argsort(-np.bincount(problem.y[rows]), kind="stable")
         targets = targets == commonest[: 1 if problem.n_classes == 2 else _MAX_CLASSES]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,17 +30,37 @@ Domain = Range | tuple[Value, ...] | Value
 Space = dict[str, Domain]
 
 
+def identity(value: Value) -> tuple[bool, bool, Value]:
+    """Return a key that tells 1, 1.0 and True apart. Python calls them equal, but a user's model may not."""
+    return isinstance(value, bool), isinstance(value, float), value
+
+
+def distinct(values: Iterable[Value]) -> list[Value]:
+    """Return the values in their order, without repeats."""
+    return list({identity(value): value for value in values}.values())
+
+
+def has_lookalikes(values: Iterable[Value]) -> bool:
+    """Return whether `==` would confuse two of the values, such as 1 and 1.0."""
+    different = distinct(values)
+    return len(set(different)) < len(different)
+
+
 def nearest(domain: Domain, value: Any) -> Value:
-    """The member of `domain` that is closest to `value`."""
+    """Return the member of `domain` that is closest to `value`."""
+    is_number = isinstance(value, int | float)
     if isinstance(domain, Range):
-        inside = min(max(value, domain.low), domain.high)
+        inside = min(max(value, domain.low), domain.high) if is_number else domain.low
         return round(inside) if domain.whole else float(inside)
     if not isinstance(domain, tuple):
         return domain
-    numbers = [choice for choice in domain if isinstance(choice, int | float) and isinstance(value, int | float)]
-    if numbers:
+    for choice in domain:
+        if identity(choice) == identity(value):
+            return choice
+    numbers = [choice for choice in domain if isinstance(choice, int | float)]
+    if is_number and numbers:
         return min(numbers, key=lambda choice: abs(choice - value))
-    return value if value in domain else domain[0]
+    return domain[0]
 
 
 def steps(domain: Domain, n_steps: int = 5) -> list[Value]:

@@ -18,13 +18,13 @@ def fit(problem: Problem, fold: int) -> tuple[State, Array]:
     A training row's means come from other parts of the training rows, so it never sees its own target.
     A group lies in one part, and in time only earlier parts count.
     """
-    return problem.remember(
-        "target_stats", None, fold, lambda: _fit(problem, problem.folds[fold].train, problem.folds[fold].valid)
-    )
+    return problem.remember("target_stats", None, fold, lambda: _fit(problem, fold))
 
 
-def _fit(problem: Problem, train: Array, valid: Array) -> tuple[State, Array]:
-    targets = _targets(problem.y[train], problem.n_classes)
+def _fit(problem: Problem, fold: int) -> tuple[State, Array]:
+    train = problem.folds[fold].train
+    valid = problem.folds[fold].valid
+    targets = _targets(problem.targets(fold, train), problem.n_classes)
     part = _parts(problem, train)
 
     def elsewhere(by_part: Array) -> Array:
@@ -36,9 +36,11 @@ def _fit(problem: Problem, train: Array, valid: Array) -> tuple[State, Array]:
     own: list[Array] = []
     for column in columns:
         keys, level = np.unique(_keys(problem.x[train, column]), return_inverse=True)
-        cell, n_cells = level * _N_PARTS + part, len(keys) * _N_PARTS
+        cell = level * _N_PARTS + part
+        n_cells = len(keys) * _N_PARTS
         counts = np.bincount(cell, minlength=n_cells).reshape(-1, _N_PARTS)
-        count, usable = counts.sum(1), elsewhere(counts).take(cell)
+        count = counts.sum(1)
+        usable = elsewhere(counts).take(cell)
         table = [np.log1p(count)]
         own.append(np.log1p(count[level] - 1 if problem.units is None else usable).astype(np.float32))
         for target in targets:

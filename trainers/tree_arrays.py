@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainers import checkpoint, encoding
-from trainers.contract import Predict, to_probabilities
+from trainers.contract import FoldModels, to_probabilities
 from trainers.target_stats import State
 from trainers.watch import Array
 
@@ -54,6 +54,6 @@ def decode(raw: Array, *, logits: bool) -> Array:
     return to_probabilities(raw) if logits else raw[:, 0].copy() if raw.shape[1] == 1 else raw
 
 
-def load(folder: Path) -> Predict:
+def load(folder: Path) -> FoldModels:
     states = checkpoint.load_folds(folder)
-    return lambda x: np.mean([predict(state, encoding.transform(state, x).dense()) for state in states], 0)
+    return FoldModels(lambda x: [predict(state, encoding.transform(state, x).dense()) for state in states])

@@ -32,15 +32,19 @@ _GBDT["subsample"] = Param(1.0, 0, 1, exclude_low=True)
 Grow = Callable[[Training, int, Array], tuple[State, list[Any]]]
 
 
-def _options(training: Training, fold: int) -> Params:
+def _options(training: Training, fold: int, *, fits_signs: bool = False) -> Params:
+    """Return scikit-learn's arguments. `ccp_alpha` is a squared error, unless the trees fit only the errors' signs."""
     options = {name: training.params[name] for name in _TREE if name != "target_stats"}
+    if not fits_signs:
+        options = training.problem.target_scale(fold).convert(options, {"ccp_alpha": 2})
     limits = {name: options[name] or None for name in ("max_depth", "max_leaf_nodes")}
     return options | limits | {"random_state": training.seed + fold}
 
 
 def _examples(training: Training, fold: int, dense: Array) -> tuple[Array, Array, Array | None]:
     problem = training.problem
-    return dense[problem.folds[fold].train], problem.y[problem.folds[fold].train], problem.train_weights(fold)
+    rows = problem.folds[fold].train
+    return dense[rows], problem.targets(fold, rows), problem.train_weights(fold)
 
 
 def _averaged(training: Training, fold: int, dense: Array, model: Any, trees: list[Any]) -> tuple[State, list[Any]]:
@@ -83,16 +87,21 @@ def _grow_forest(training: Training, fold: int, dense: Array) -> tuple[State, li
 def _grow_boosted(training: Training, fold: int, dense: Array) -> tuple[State, list[Any]]:
     from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
-    problem, params, watch = training.problem, training.params, training.watches[fold]
-    options = _options(training, fold) | {name: params[name] for name in ("learning_rate", "subsample", "n_estimators")}
+    problem = training.problem
+    params = training.params
+    watch = training.watches[fold]
+    options = _options(training, fold, fits_signs=problem.objective == "absolute")
+    options |= {name: params[name] for name in ("learning_rate", "subsample", "n_estimators")}
     if problem.n_classes:
         model = GradientBoostingClassifier(**options)
     else:
         model = GradientBoostingRegressor(loss=f"{problem.objective}_error", **options)
-    should_stop, n_valid = boosting.Stopper(training, fold, training.share_ends(fold)), len(problem.folds[fold].valid)
+    should_stop = boosting.Stopper(training, fold, training.share_ends(fold))
+    n_valid = len(problem.folds[fold].valid)
     watched = dense[np.concatenate([problem.folds[fold].valid, watch.train_rows])]
     bias = np.full(problem.n_classes or 1, -30.0)  # a class may be absent from this fold
-    raw, columns = np.zeros((len(watched), len(bias))), [0]
+    raw = np.zeros((len(watched), len(bias)))
+    columns = [0]
 
     def current(rows: slice) -> Array:
         return tree_arrays.decode(raw[rows] + bias, logits=problem.n_classes > 0)
@@ -108,9 +117,9 @@ def _grow_boosted(training: Training, fold: int, dense: Array) -> tuple[State, l
         return should_stop(i + 1, partial(current, slice(n_valid)), partial(current, slice(n_valid, None)))
 
     model.fit(*_examples(training, fold, dense), monitor=after_round)
-    trees, each = [tree.tree_ for tree in model.estimators_[: watch.best_step].ravel()], [[c] for c in columns]
-    rate, logits = params["learning_rate"], problem.n_classes > 0
-    return tree_arrays.flatten(trees, each * watch.best_step, rate, bias, logits=logits), trees
+    trees = [tree.tree_ for tree in model.estimators_[: watch.best_step].ravel()]
+    outputs = [[column] for column in columns] * watch.best_step
+    return tree_arrays.flatten(trees, outputs, params["learning_rate"], bias, logits=problem.n_classes > 0), trees
 
 
 def _fit(training: Training, grow: Grow) -> None:

@@ -35,12 +35,21 @@ def take(values: Array | None, rows: Array | slice) -> Array | None:
 
 
 class Watch:
-    def __init__(self, loss: Loss, y: Array, fold: Fold, weights: Array | None = None) -> None:
-        train, self._loss, self._stopping = fold.train, loss, fold.stopping
-        self.train_positions = np.linspace(0, len(train) - 1, min(len(train), _TRAIN_SAMPLE)).astype(np.int64)
-        self.train_rows = train[self.train_positions]
-        self._y_train, self._w_train = y[self.train_rows], take(weights, self.train_rows)
-        self._y, self._w = y[fold.valid], take(weights, fold.valid)
+    """Follows one fold. With `keep_last`, the latest step counts as the best, whatever its loss."""
+
+    def __init__(
+        self, loss: Loss, y: Array, fold: Fold, weights: Array | None = None, *, keep_last: bool = False
+    ) -> None:
+        self._loss = loss
+        self._stopping = fold.stopping
+        self._keep_last = keep_last
+        n_train = len(fold.train)
+        self.train_positions = np.linspace(0, n_train - 1, min(n_train, _TRAIN_SAMPLE)).astype(np.int64)
+        self.train_rows = fold.train[self.train_positions]
+        self._y_train = y[self.train_rows]
+        self._w_train = take(weights, self.train_rows)
+        self._y = y[fold.valid]
+        self._w = take(weights, fold.valid)
         self._sides: list[Array | slice] = [slice(0, None, 2), slice(1, None, 2)]
         if fold.second is not None:
             self._sides = [np.flatnonzero(~fold.second), np.flatnonzero(fold.second)]
@@ -61,9 +70,12 @@ class Watch:
 
         `predict_train` predicts `train_rows`.
         """
-        predictions, everything = self.decode(predictions), slice(None)
+        if not np.isfinite(predictions).all():  # looked at first, because decoding bounds them
+            return math.nan
+        predictions = self.decode(predictions)
+        everything = slice(None)
         choosing, scored = self._sides if self._stopping == "inner" else (everything, everything)
-        loss = self._loss_of(choosing, predictions) if np.isfinite(predictions).all() else math.nan
+        loss = self._loss_of(choosing, predictions)
         if not math.isfinite(loss):
             return loss
         self.valid_curve[step] = loss
@@ -71,15 +83,18 @@ class Watch:
             self._latest_train = self.decode(predict_train())
             self.train_curve[step] = self._loss(self._y_train, self._latest_train, self._w_train)
             self._next_train_step = step * _CURVE_GROWTH
-        if loss < self.best_loss:
-            self.best_loss, self.best_step, self.predictions = loss, step, predictions[scored].copy()
+        if loss < self.best_loss or self._keep_last:
+            self.best_loss = loss
+            self.best_step = step
+            self.predictions = predictions[scored].copy()
             self.train_predictions = self._latest_train
         if self._stopping == "inner" or not self.crossfit.size:
             self.crossfit = self.predictions.copy()
         if self._stopping != "inner" and len(predictions) > 1:
             served = [everything] if self._stopping == "forward" else self._sides[::-1]
             for side, rows in enumerate(served):
-                if (side_loss := self._loss_of(self._sides[side], predictions)) < self._side_losses[side]:
+                side_loss = self._loss_of(self._sides[side], predictions)
+                if side_loss < self._side_losses[side]:
                     self._side_losses[side] = side_loss
                     self.crossfit[rows] = predictions[rows]
         return loss

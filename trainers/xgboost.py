@@ -14,6 +14,7 @@ from trainers.target_stats import State
 from trainers.watch import Array
 
 _OBJECTIVES = {"squared": "reg:squarederror", "absolute": "reg:absoluteerror"}
+_TARGET_POWERS = {"gamma": 2, "reg_alpha": 1, "max_delta_step": 1}  # of the target's unit
 PARAMS = {
     **boosting.PARAMS,
     "learning_rate": Param(0.1, exclude_low=True, aliases=("eta",)),
@@ -104,15 +105,17 @@ class _Booster:
 def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     import xgboost as xgb
 
-    problem, params = training.problem, training.params
+    problem = training.problem
+    params = training.params
     if not (xgb.build_info()["USE_CUDA"] and _gains_from_gpu(len(problem.y), len(problem.features))):
         training.device = "cpu"  # a build without CUDA would train there without saying so
 
     def build_bins() -> tuple[State, Any, Any]:
-        inputs, rows = boosting.fold_inputs(problem, fold, params["target_stats"]), problem.folds[fold]
+        inputs = boosting.fold_inputs(problem, fold, params["target_stats"])
         kinds = ["c" if is_category else "q" for is_category in inputs.categorical]
         common: Params = {"feature_types": kinds, "enable_categorical": True, "nthread": training.n_threads}
-        y, weights = problem.y[rows.train], problem.train_weights(fold)
+        y = problem.targets(fold, problem.folds[fold].train)
+        weights = problem.train_weights(fold)
         train = xgb.QuantileDMatrix(inputs.train, y, weight=weights, max_bin=params["max_bin"], **common)
         return inputs.state, train, xgb.DMatrix(inputs.valid, **common)
 
@@ -125,7 +128,8 @@ def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
         task = {"objective": _OBJECTIVES.get(problem.objective, "binary:logistic")}
     fixed = {"seed": training.seed + fold, "nthread": training.n_threads, "verbosity": 0, "tree_method": "hist"}
     fixed["device"] = training.device
-    model = xgb.Booster({**boosting.library_params(params), **task, **fixed}, [train, valid])
+    tuned = boosting.library_params(training, fold, _TARGET_POWERS)
+    model = xgb.Booster({**tuned, **task, **fixed}, [train, valid])
     return state, _Booster(model, train, valid, problem.n_classes > 0, training.watches[fold].train_positions)
 
 

@@ -28,9 +28,12 @@ class Rows:
     weights: Array | None = None
     units: Array | None = None  # rows with the same one are not independent; with `forward`, it is the rank in time
     forward: bool = False
+    folds: Array | None = None  # where rows were dealt at random: the fold whose models predicted each
 
     def __getitem__(self, rows: Array | slice) -> "Rows":
-        return Rows(self.y[rows], take(self.weights, rows), take(self.units, rows), self.forward)
+        return Rows(
+            self.y[rows], take(self.weights, rows), take(self.units, rows), self.forward, take(self.folds, rows)
+        )
 
 
 def _given(values: Array) -> Array | None:
@@ -90,9 +93,13 @@ class Table:
 
     @property
     def delivered(self) -> list[int]:
-        """The folds whose models are kept. In time, earlier folds have seen little; left out, all are alike."""
+        """The folds whose models may be kept. In time, earlier folds have seen little; left out, all are alike."""
         every = list(range(len(self.folds)))
-        return every[-1:] if self.forward else every[:: -(-len(every) // _N_LEFT_OUT_MODELS)] if self.pooled else every
+        if self.forward:
+            return every[-1:]
+        if self.pooled:
+            return every[:: math.ceil(len(every) / _N_LEFT_OUT_MODELS)]
+        return every
 
     @cached_property
     def validated(self) -> Array:
@@ -111,6 +118,17 @@ class Table:
         return Rows(self.y, _given(self.weights), self.units if len(self.units) else repeated, bool(self.forward))
 
     @property
+    def validated_rows(self) -> Rows:
+        """The targets of `validated`."""
+        rows = self.rows[self.validated]
+        return rows if len(self.units) else replace(rows, folds=self.validated_folds)
+
+    @property
+    def validated_folds(self) -> Array:
+        """The fold in which each of `validated` was predicted."""
+        return self.out_of_fold([np.full(len(fold.valid), k) for k, fold in enumerate(self.folds)])
+
+    @property
     def test_rows(self) -> Rows:
         return Rows(self.test_y, _given(self.test_weights), _given(self.test_units), bool(self.forward))
 
@@ -122,18 +140,28 @@ class Table:
         return self.out_of_fold([np.asarray(fold.second) for fold in self.folds])
 
     def shape(self, features: tuple[Feature, ...], n_classes: int) -> Shape:
-        return Shape(
-            sum(len(fold.train) for fold in self.folds) // len(self.folds), len(self.folds), n_classes, features
-        )
+        n_rows = sum(len(fold.train) for fold in self.folds) // len(self.folds)
+        # In time, no fold trains on the newest rows, which are the most like those to come.
+        n_refit_rows = len(self.y) if self.forward else 0
+        return Shape(n_rows, len(self.folds), n_classes, features, n_refit_rows)
 
     def problem(self, shape: Shape, scorer: Scorer, *, stops_early: bool = True) -> Problem:
-        objective: Objective = "classes" if shape.n_classes else "absolute" if scorer.name == "mae" else "squared"
+        objective: Objective = "absolute" if scorer.name == "mae" else "squared"
         folds = [self._with_rows_to_stop_on(f, k) for k, f in enumerate(self.folds)] if stops_early else self.folds
-        by_class = "balanced" if np.isnan(self.class_weights).any() else self.class_weights.tolist() or None
         return Problem(
-            self.x, self.y, shape.features, folds, shape.n_classes, objective, scorer.stopping_loss,
-            _given(self.weights), by_class, _given(self.units), bool(self.forward),  # type: ignore[arg-type]
-        )  # fmt: skip
+            x=self.x,
+            y=self.y,
+            features=shape.features,
+            folds=folds,
+            n_classes=shape.n_classes,
+            objective="classes" if shape.n_classes else objective,
+            loss=scorer.stopping_loss,
+            weights=_given(self.weights),
+            class_weights="balanced" if np.isnan(self.class_weights).any() else self.class_weights.tolist() or None,
+            units=_given(self.units),
+            forward=bool(self.forward),
+            logged=scorer.transform != "none",
+        )
 
     def part_of(self, rows: Array, share: float) -> Array:
         """Random rows; or whole groups; or the latest times. A larger share holds every smaller one."""

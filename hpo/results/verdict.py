@@ -1,5 +1,6 @@
 """Call a trial underfit, a good fit or overfit, from its training and validation scores."""
 
+import math
 from functools import lru_cache
 from typing import Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from hpo.metrics import as_loss
 from hpo.stores.records import Sweep, Trial
+from trainers.target_scale import deviation
 
 Verdict = Literal["underfit", "good fit", "overfit"]
 
@@ -14,7 +16,7 @@ Verdict = Literal["underfit", "good fit", "overfit"]
 @lru_cache(maxsize=1)
 def _standard_error(fold_scores: tuple[float | None, ...]) -> float:
     scores = [score for score in fold_scores if score is not None]
-    return float(np.std(scores, ddof=1) / np.sqrt(len(scores))) if len(scores) > 1 else 0.0
+    return deviation(np.array(scores)) / math.sqrt(len(scores) - 1) if len(scores) > 1 else 0.0
 
 
 def judge(trial: Trial, best: Trial, sweep: Sweep) -> Verdict | None:

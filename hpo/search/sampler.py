@@ -17,7 +17,7 @@ from optuna.trial import TrialState
 from hpo.metrics import as_loss
 from hpo.spec.types import Spec
 from hpo.stores.records import Trial
-from trainers.space import Params, Range, Space, nearest
+from trainers.space import Params, Range, Space, Value, has_lookalikes, identity, nearest
 
 N_DRAWS = 5  # from the sampler, for one that is new and affordable
 _HISTORY = 100  # the sampler sees the best this many and the latest this many, so its cost stays level
@@ -25,23 +25,35 @@ _HISTORY = 100  # the sampler sees the best this many and the latest this many, 
 
 class Sampler:
     def __init__(self, space: Space, spec: Spec) -> None:
-        self._space, self._spec, self._method = space, spec, spec.search.method
+        self._space = space
+        self._spec = spec
+        self._method = spec.search.method
         self.distributions: dict[str, BaseDistribution] = {}
+        # Optuna finds a choice with ==, so choices such as 1 and 1.0 are given to it as text.
+        self._by_text: dict[str, dict[str, Value]] = {}
         for name, domain in space.items():
-            if isinstance(domain, tuple):
+            if isinstance(domain, tuple) and has_lookalikes(domain):
+                self._by_text[name] = {repr(choice): choice for choice in domain}
+                self.distributions[name] = CategoricalDistribution(list(self._by_text[name]))
+            elif isinstance(domain, tuple):
                 self.distributions[name] = CategoricalDistribution(domain)
             elif isinstance(domain, Range) and domain.whole:
                 self.distributions[name] = IntDistribution(int(domain.low), int(domain.high), log=domain.log)
             elif isinstance(domain, Range):
                 self.distributions[name] = FloatDistribution(domain.low, domain.high, log=domain.log)
-        self._mirror, self._values = optuna.create_study(), list[float | None]()
+        self._mirror = optuna.create_study()
+        self._values: list[float | None] = []
+        self._unit = 0.0  # of the losses that the Gaussian process sees
         if self._method == "gp":
             importlib.import_module("torch")  # now, rather than at the first fit, when the sweep is locked
 
     def _inside(self, params: Params) -> Params:
-        """Those of `params` that are searched and lie in today's space."""
-        given = {name: params[name] for name in self.distributions if name in params}
-        return {name: value for name, value in given.items() if nearest(self._space[name], value) == value}
+        """Return those of `params` that are searched and lie in today's space, as Optuna holds them."""
+        held = {}
+        for name in self.distributions:
+            if name in params and identity(nearest(self._space[name], params[name])) == identity(params[name]):
+                held[name] = repr(params[name]) if name in self._by_text else params[name]
+        return held
 
     def stored_form(self, params: Params) -> dict[str, tuple[float, str]]:
         """Optuna's internal value and distribution, for each parameter that it can hold."""
@@ -51,11 +63,17 @@ class Sampler:
     def teach(self, trial: Trial) -> None:
         if trial.state not in ("complete", "pruned") or self._method not in ("tpe", "gp"):
             return
-        if len(params := self._inside(trial.params)) < len(self.distributions):
+        params = self._inside(trial.params)
+        if len(params) < len(self.distributions):
             return
-        metric, value, stages = str(self._spec.metric), None, {}
+        metric = str(self._spec.metric)
+        value = None
+        stages = {}
         if trial.state == "complete":
             value = as_loss(metric, trial.score or 0.0)
+            if self._method == "gp" and value:  # it squares the losses, and has fixed thresholds
+                self._unit = self._unit or abs(value)
+                value /= self._unit
         elif self._method == "gp":  # it ignores pruned trials, and would go on proposing them
             value = max((known for known in self._values if known is not None), default=None)
         elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
@@ -87,4 +105,5 @@ class Sampler:
             self._mirror.sampler = sampler
             asked = self._mirror.ask(self.distributions)
             self._mirror.tell(asked, state=TrialState.FAIL)
-            yield asked.params
+            drawn = asked.params
+            yield drawn | {name: choices[drawn[name]] for name, choices in self._by_text.items()}

@@ -15,7 +15,7 @@ from hpo.spec.spaces import family_of, first_trials, full_space, grid_values
 from hpo.spec.types import Spec
 from hpo.stores.records import MAX_RETRIES, Trial
 from trainers.contract import Shape
-from trainers.space import Params, Range, nearest, steps
+from trainers.space import Params, Range, identity, nearest, steps
 
 USERS_OWN = -1  # as a trial's `start`
 _MAX_FIRST_FAILURES = 3
@@ -35,7 +35,7 @@ def trial_seed(seed: int, model: str, number: int) -> int:
 
 
 def _key(params: Params) -> tuple[object, ...]:
-    return tuple(sorted(params.items()))
+    return tuple((name, identity(params[name])) for name in sorted(params))
 
 
 class Study:
@@ -65,6 +65,10 @@ class Study:
     def completed(self, params: Params) -> Params:
         """Exactly the parameters that trials have now. A stored trial may be older, or forged."""
         return {name: params.get(name, param.default) for name, param in self.family.params.items()}
+
+    def _cost(self, params: Params) -> float:
+        """Return the rough seconds that a trial takes on one core, with its refit if it has one."""
+        return self.family.cost(params, self._shape) / (1 - self._shape.refit_share)
 
     def _loss(self, trial: Trial) -> float:
         return as_loss(str(self._spec.metric), trial.score or 0.0)
@@ -120,12 +124,14 @@ class Study:
     def propose(self, allowance: float) -> Proposal | None:
         """New parameters, made as cheap as needed (and as the space allows) to take `allowance` seconds."""
         if first := self.next_first:
-            return Proposal(self.model, first, self.family.cost(first, self._shape), USERS_OWN)
-        cheapest, budget, listed = None, allowance / self.pace, self._spec.search.listed
+            return Proposal(self.model, first, self._cost(first), USERS_OWN)
+        cheapest = None
+        budget = allowance / self.pace
+        listed = self._spec.search.listed
         for n_seen, (start, candidate) in enumerate(self._candidates()):
             params = candidate if listed else self._cheapened(candidate, budget)
             if _key(params) not in self._tried:
-                proposal = Proposal(self.model, params, self.family.cost(params, self._shape), start)
+                proposal = Proposal(self.model, params, self._cost(params), start)
                 # Cut short, the first configuration still beats a random one that happens to be cheap.
                 if proposal.cost <= budget or listed or not self.trials:
                     return proposal
@@ -167,7 +173,7 @@ class Study:
             name, factor = self.family.thrift
             wanted = params[name]
             for _ in range(40):
-                if self.family.cost(params, self._shape) <= budget:
+                if self._cost(params) <= budget:
                     break
                 wanted *= factor
                 params = params | {name: nearest(self._space[name], wanted)}

@@ -11,7 +11,7 @@ from hpo.errors import hint
 from hpo.spec.types import KeyedError, Spec
 from trainers import find_family, pipeline
 from trainers.contract import Family, Shape
-from trainers.space import AnyParam, Domain, Param, Params, Range, Space
+from trainers.space import AnyParam, Domain, Param, Params, Range, Space, distinct
 
 _MAX_GRID = 100_000
 Reading = Callable[[Param, Any], Any]
@@ -21,7 +21,7 @@ def _domain(param: Param, given: Any, spec: Spec) -> Domain:
     if isinstance(given, list):
         if not given:
             raise ValueError("the list of choices is empty")
-        choices = tuple(dict.fromkeys(param.check(choice) for choice in given))
+        choices = tuple(distinct(param.check(choice) for choice in given))
         return choices if len(choices) > 1 else choices[0]
     if not isinstance(given, dict):
         return param.check(given)
@@ -117,11 +117,16 @@ def full_space(spec: Spec, model: str, shape: Shape) -> Space:
 
     A grid has no built-in space, and a greedy search has one only if the user gave nothing to search.
     """
-    family, given, method = family_of(spec, model), given_space(spec, model), spec.search.method
+    family = family_of(spec, model)
+    given = given_space(spec, model)
+    method = spec.search.method
     searches = any(isinstance(domain, Range | tuple) for domain in given.values())
     built_in = {} if method == "grid" or (method == "greedy" and searches) else family.space(shape)
-    for key in given if built_in else ():
-        built_in |= family.widens.get(key, {}) if given[key] != "none" else dict.fromkeys(family.widens.get(key, ()))
-        built_in |= dict.fromkeys(family.replaces.get(key, ()))
+    if built_in:
+        for key, changes in family.widens.items():
+            if key in given:
+                built_in |= dict.fromkeys(changes) if given[key] == "none" else changes
+        for key in given:
+            built_in |= dict.fromkeys(family.replaces.get(key, ()))
     defaults: Space = {name: param.default for name, param in family.params.items()}
     return given | defaults | {name: domain for name, domain in built_in.items() if domain is not None} | given

@@ -110,7 +110,7 @@ def test_a_huge_table_is_encoded_for_one_fold_at_a_time(model, tmp_path, monkeyp
     monkeypatch.setattr(contract.Problem, "remember", counting)
     (folder := tmp_path / "m").mkdir()
     pipeline.fit(model, training := Training(problem, defaults(model, target_stats=True), folder), Candidates())
-    assert set(held) == {(1 if model == "mlp" else 5, 1)}
+    assert set(held[1:]) == {(1 if model == "mlp" else 5, 1)}  # the first is the target's form, for all folds
     for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
         with pipeline.one_fold(folder, k) as alone:
             np.testing.assert_allclose(pipeline.load(alone)(problem.x[fold.valid]), watch.predictions, rtol=1e-2)

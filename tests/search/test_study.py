@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from optuna.distributions import json_to_distribution
 
 from hpo.search import racing
 from hpo.search.study import Study
@@ -167,3 +168,35 @@ def test_only_a_samplers_trials_on_a_large_table_are_screened(n_rows, search_set
     assert study.sample_limit(start) is None  # a study needs a complete trial first
     study.observe(trial(1, score=1.0, sample_loss=2.0))
     assert study.sample_limit(start) == expected
+
+
+@pytest.mark.parametrize("method", ["tpe", "gp", "random", "grid", "greedy"])
+def test_one_as_a_whole_number_a_fraction_and_a_truth_are_three_values_for_an_own_model(method):
+    choices = [1, 0.5, 1.0, True]
+    forest = {"estimator": "sklearn.ensemble.RandomForestRegressor", "space": {"max_features": [*choices, 1.0]}}
+    spec = Spec(
+        name="s",
+        data={"path": "t.csv", "target": "y"},
+        metric="rmse",
+        models={"own": forest},
+        search={"method": method},
+    )
+    study = Study(Spec.model_validate_json(spec.model_dump_json()), "own", SHAPE)
+    trials = search(study, 20)
+    assert sorted(repr(t.params["max_features"]) for t in trials) == sorted(map(repr, choices))
+    for each in trials:
+        position, distribution = study.searched(each.params)["max_features"]
+        shown = json_to_distribution(distribution).to_external_repr(position)
+        assert shown == repr(each.params["max_features"])
+
+
+@pytest.mark.parametrize(
+    ("space", "relative"),
+    [
+        ({"penalty": "lasso"}, True),
+        ({"penalty": "lasso", "alpha": 0.1}, False),
+        ({"alpha": 0.1, "penalty": "lasso"}, False),
+    ],
+)
+def test_the_built_in_lasso_range_has_no_unit_and_a_users_alpha_keeps_its_own(space, relative):
+    assert make_study("linear", space).propose(math.inf).params["relative_alpha"] is relative

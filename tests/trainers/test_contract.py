@@ -8,9 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hpo.metrics import Scorer
 from tests.helpers import ROOT, make_problem, train
-from trainers import FAMILIES, find_family
-from trainers.contract import PrunedError, Shape
+from trainers import FAMILIES, find_family, pipeline
+from trainers.contract import PrunedError, Shape, Training
+from trainers.selection import Candidates
 from trainers.space import Range
 
 QUICK = {
@@ -156,3 +158,76 @@ def test_weights_decide_which_rows_it_learns_from(model, tmp_path):
     heavy = np.arange(300) % 3 == 0
     problem = replace(problem, y=np.where(heavy, 100.0, 0) + problem.x[:, 0], weights=np.where(heavy, 1000.0, 1))
     assert np.median(train(model, problem, tmp_path / "m", QUICK[model]).watches[0].predictions) > 85  # or else 33
+
+
+def through_pipeline(model, problem, folder, params=None, **options):
+    """Train as a trial does, and return the training."""
+    folder.mkdir()
+    defaults = {name: param.default for name, param in find_family(model).params.items()}
+    training = Training(problem, defaults | with_stats(model) | (params or {}), folder, **options)
+    pipeline.fit(model, training, Candidates())
+    return training
+
+
+@pytest.mark.parametrize(("metric", "logged"), [("rmse", False), ("mae", False), ("rmse", True)])
+def test_the_targets_unit_makes_no_difference(model, metric, logged, tmp_path):
+    problem = make_problem(tmp_path, validation__method="split", metric=metric)
+    units = [(0, 1), (0, 1e-4), (0, 1e300), (0, 1e-300)]
+    if not logged:
+        units.append((1.7e9, 100))
+    errors = []
+    for i, (shift, factor) in enumerate(units):
+        changed = replace(problem, y=shift + factor * problem.y)
+        training = through_pipeline(model, changed, tmp_path / str(i), {"log_target": logged})
+        valid = problem.folds[0].valid
+        delivered = pipeline.load(training.folder)(problem.x[valid])
+        errors += [training.watches[0].best_loss / factor, Scorer(metric).score(changed.y[valid], delivered) / factor]
+    assert errors[0] < 0.6 * problem.y.std()
+    assert errors == pytest.approx([errors[0]] * len(errors), rel=0.02)
+
+
+def test_a_features_unit_makes_no_difference(model, tmp_path):
+    problem = make_problem(tmp_path, validation__method="split")
+    losses = []
+    for i, (shift, factor) in enumerate([(0, 1), (0, 1e-6), (0, 1e11), (50, 1), (-4e-5, 1e-6)]):
+        x = problem.x.copy()
+        x[:, :2] = shift + factor * x[:, :2]
+        losses.append(through_pipeline(model, replace(problem, x=x), tmp_path / str(i)).watches[0].best_loss)
+    assert losses == pytest.approx([losses[0]] * len(losses), rel=0.01)
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_far_from_the_training_rows_predictions_are_bounded_as_in_validation(model, logged, tmp_path):
+    problem = make_problem(tmp_path, validation__method="split")
+    fold = problem.folds[0]
+    x = problem.x.copy()
+    y = problem.y.copy()
+    x[fold.valid[:4], 0] = [1e4, -1e4, 1e30, -1e30]
+    y[fold.valid[:2]] = [1e6, 1e-6]  # validation rows have no say in the bounds
+    params = {"log_target": logged}
+    if model in ("mlp", "linear"):
+        params["scaling"] = "standard"
+    training = through_pipeline(model, replace(problem, x=x, y=y), tmp_path / "m", params)
+    delivered = pipeline.load(training.folder)(x[fold.valid])
+    np.testing.assert_allclose(delivered, training.watches[0].predictions, rtol=1e-4)
+    low = y[fold.train].min()
+    high = y[fold.train].max()
+    if model != "linear":
+        assert low * (1 - 1e-12) <= delivered.min() < delivered.max() <= high * (1 + 1e-12)
+    elif logged:
+        assert [delivered.min(), delivered.max()] == pytest.approx([low / 100, high * 100])
+    else:
+        assert delivered[0] == pytest.approx(1e5, rel=0.1)  # the true slope is 10
+        assert np.isfinite(delivered).all()
+
+
+def test_a_refit_takes_the_steps_that_it_is_given_whatever_the_loss_says(model, tmp_path):
+    problem = make_problem(tmp_path, validation__method="split")
+    valid = problem.folds[0].valid
+    y = problem.y.copy()
+    y[valid] = 100 - y[valid]  # every step makes these rows' loss worse
+    training = through_pipeline(model, replace(problem, y=y), tmp_path / "m", refit_steps=7)
+    (watch,) = training.watches
+    if find_family(model).stops_early:
+        assert watch.best_step == max(watch.valid_curve) == 7
+    np.testing.assert_allclose(pipeline.load(training.folder)(problem.x[valid]), watch.predictions, rtol=1e-4)

@@ -13,6 +13,7 @@ from hpo.metrics import Scorer
 from tests.helpers import make_problem, prepared, train
 from trainers import FAMILIES, checkpoint, encoding, linear, trees
 from trainers.contract import PrunedError
+from trainers.target_scale import TargetScale
 
 TASKS = ["regression", "binary", "multiclass"]
 
@@ -87,7 +88,7 @@ def test_polynomial_coefficients_are_in_the_columns_own_units(tmp_path):
     )
     theirs = make_pipeline(PolynomialFeatures(2, include_bias=False), linear_model.LinearRegression(tol=1e-12))
     theirs = theirs.fit(problem.x[rows].astype(float), problem.y[rows])[-1]
-    ours = linear.coefficients(checkpoint.load_folds(folder)[0], [0, 0])
+    ours = linear.coefficients(checkpoint.load_folds(folder)[0], [0, 0], [1, 1], TargetScale())
     assert list(ours) == [(), (0,), (1,), (0, 0), (0, 1), (1, 1)]
     np.testing.assert_allclose(np.concatenate([*ours.values()]), [theirs.intercept_, *theirs.coef_], rtol=1e-3)
 

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from pathlib import Path
 
-from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training, is_bulky
+from trainers.contract import SMALL_TABLE, Family, FoldModels, Shape, Training, is_bulky
 from trainers.encoding import MAX_ONE_HOT, count_inputs
 from trainers.space import Param, Params, Range, Space
 
@@ -123,7 +123,7 @@ def _fit(training: Training) -> None:
     fit(training)
 
 
-def _load(folder: Path) -> Predict:
+def _load(folder: Path) -> FoldModels:
     from trainers.mlp.model import load
 
     return load(folder)

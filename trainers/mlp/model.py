@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainers import checkpoint, encoding
-from trainers.contract import Predict, to_probabilities
+from trainers.contract import FoldModels, to_probabilities
 from trainers.mlp.network import Architecture, Buffer, Inputs, Pass, Views
 from trainers.target_stats import State
 from trainers.watch import Array
@@ -68,17 +68,17 @@ def save(folder: Path, arch: Architecture, weights: Views, states: Sequence[Stat
 
 
 @torch.inference_mode()
-def load(folder: Path) -> Predict:
-    states, cpu = checkpoint.load_folds(folder), torch.device("cpu")
+def load(folder: Path) -> FoldModels:
+    states = checkpoint.load_folds(folder)
+    cpu = torch.device("cpu")
     arch = Architecture(**json.loads((folder / "architecture.json").read_text()))
     weights = Buffer(arch, len(states), torch.float32, cpu)
     for name, view in weights.exact.items():
         view.copy_(torch.from_numpy(np.stack([state[name] for state in states])))
 
     @torch.inference_mode()
-    def predict(x: Array) -> Array:
+    def predict_each(x: Array) -> list[Array]:
         inputs = pack_inputs(arch, [encoding.transform(state, x) for state in states], torch.float32, cpu)
-        each = Predictor(arch, weights, inputs, states, [np.arange(len(x))] * len(states))()
-        return np.asarray(np.mean(each, axis=0, dtype=np.float64))
+        return Predictor(arch, weights, inputs, states, [np.arange(len(x))] * len(states))()
 
-    return predict
+    return FoldModels(predict_each)

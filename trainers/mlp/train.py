@@ -50,7 +50,8 @@ def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Arc
         problem.remember(f"mlp {settings['stats']}", str(settings), k, partial(encoding.fit, problem, k, **settings))
         for k in range(len(problem.folds))
     ]
-    states, encoded = [dict(state) for state, _ in fitted], [rows for _, rows in fitted]
+    states = [dict(state) for state, _ in fitted]
+    encoded = [rows for _, rows in fitted]
     n_continuous = sum(feature.continuous for feature in problem.features)
     arch = Architecture(
         d_dense=encoded[0].numbers.shape[1] + encoded[0].flags.shape[1],
@@ -66,8 +67,11 @@ def prepare(problem: Problem, params: Params, device: torch.device) -> tuple[Arc
     targets = np.tile(problem.y, (len(states), 1))
     if not problem.n_classes:
         for k, fold in enumerate(problem.folds):
-            mean, spread = states[k]["target"] = np.array([problem.y[fold.train].mean(), problem.y[fold.train].std()])
-            targets[k] = (problem.y - mean) / (spread or 1)
+            y = problem.targets(k, slice(None))
+            mean = y[fold.train].mean()
+            spread = y[fold.train].std()
+            states[k]["target"] = np.array([mean, spread])
+            targets[k] = (y - mean) / (spread or 1)
     dtype = choose_dtype(params, arch, device)
 
     def pack() -> Examples:
@@ -162,18 +166,27 @@ def fit(training: Training) -> None:
 
 
 def _train(training: Training, device: torch.device) -> None:
-    problem, n_rows = training.problem, max(len(fold.train) for fold in training.problem.folds)
+    problem = training.problem
+    n_rows = max(len(fold.train) for fold in problem.folds)
     params: Params = training.params | {"batch_size": min(training.params["batch_size"], n_rows)}
+    if training.refit_steps is not None:  # the whole schedule runs in that many epochs
+        params["epochs"] = min(params["epochs"], training.refit_steps)
     arch, states, examples = prepare(problem, params, device)
-    orders, inputs = epochs(problem, params["batch_size"], training.seed, device), examples.inputs
-    make, first = partial(make_step, arch, examples, params, len(states), training.seed), next(orders)
+    inputs = examples.inputs
+    orders = epochs(problem, params["batch_size"], training.seed, device)
+    first = next(orders)
+    make = partial(make_step, arch, examples, params, len(states), training.seed)
     built, step = replay.stepper(make, first, params["optimizer"])
     weights = built.weights
     average = Buffer(arch, len(states), inputs.dense.dtype, device) if params["averaging"] else weights
     judge = Judge(training, arch, average, inputs, states)
-    schedule, n_steps = SCHEDULES[params["schedule"]], params["epochs"] * -(-n_rows // params["batch_size"])
+    schedule = SCHEDULES[params["schedule"]]
+    n_steps = params["epochs"] * math.ceil(n_rows / params["batch_size"])
 
-    started, n_done, n_stages, done = time.time(), 0, 0, 0.0
+    started = time.time()
+    n_done = 0
+    n_stages = 0
+    done = 0.0
     seconds = max(1e-9, (training.deadline - started) * 0.95)  # the rest is for the last scoring
     for epoch, batches in enumerate(itertools.chain([first], orders), 1):
         for rows in batches:
