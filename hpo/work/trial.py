@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -23,16 +23,18 @@ from hpo.data.table import Table
 from hpo.errors import HpoError
 from hpo.metrics import Scorer, as_loss, function_path
 from hpo.trust import Trust
+from hpo.work.refit import plan_refit
 from trainers import devices, find_family, pipeline
 from trainers.contract import Problem, PrunedError, Shape, Training, encoding_seconds
 from trainers.selection import Candidates
 from trainers.space import Params
-from trainers.watch import Array, Watch, take
+from trainers.watch import Array, Fold, Watch, take
 
 CHECKPOINT, CURVES, PREDICTIONS = "checkpoint", "curves.json", "predictions.safetensors"
 _CURVE_POINTS = 16  # MLflow takes about 0.1 ms for each
 _MAX_CURVES = 10  # folds
 _SCREENING_SHARE = 0.3  # of a trial's time, at most
+_COMPARING_SHARE = 0.3  # of the time left for a refit, for each of the two models that choose its rows
 _ENCODING_SHARE, _MIN_ENCODING_SECONDS, _MIN_ROWS = 0.4, 3, 20_000
 _importing = threading.Lock()
 
@@ -98,41 +100,53 @@ def _open(folder: Path, *, sampled: bool) -> tuple[Table, Callable[..., Problem]
 
 
 def run_trial(job: Job) -> Outcome:
-    outcome, training, started = Outcome("complete"), None, time.time()
+    outcome = Outcome("complete")
+    training = None
+    started = time.time()
     try:
         job.trust.require([job.family.partition(":")[2], function_path(job.scorer.name)])
         import_lean(find_family(job.family).modules, job.trust)
         garbage.resume()
         devices.reset_peak()
-        table, started = _open(job.table, sampled=False)[0], time.time()
+        table, _ = _open(job.table, sampled=False)
+        job.scorer.check_target(table.y)
+        started = time.time()
         # Some time is kept back to save the checkpoint, and to predict the test rows.
-        seconds = min(job.deadline - started, job.max_seconds) * (
-            0.95 - 0.5 * min(1, 2 * len(table.test_y) / len(table.y))
-        )
+        training_share = 0.95 - 0.5 * min(1, 2 * len(table.test_y) / len(table.y))
+        seconds = min(job.deadline - started, job.max_seconds) * training_share
+        fold_seconds = seconds * (1 - job.shape.refit_share)
         try:
             if job.sample_limit is not None:
-                training = _begin(job, started + seconds * _SCREENING_SHARE, sampled=True)
+                training = _begin(job, started + fold_seconds * _SCREENING_SHARE, sampled=True)
                 outcome.sample_loss = _screen(job, training)
                 if outcome.sample_loss > job.sample_limit:
                     raise PrunedError("behind on a sample of the rows")
-            training = _begin(job, started + seconds, sampled=False)
-            _train(job, table, training, outcome)
+            training = _begin(job, started + fold_seconds, sampled=False)
+            _validate(job, table, training, outcome)
+            if job.shape.n_refit_rows:
+                _refit(job, table, training, outcome, started + seconds)
+            elif len(table.delivered) < len(table.folds):
+                pipeline.keep_folds(training.folder, table.delivered)
+            _save_predictions(job, table, training)
         finally:
             if training:
                 (job.folder / CURVES).write_text(json.dumps(_curves(training.watches)))
     except PrunedError as error:
-        outcome.state, outcome.reason = "pruned", str(error)
+        outcome.state = "pruned"
+        outcome.reason = str(error)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             shutil.rmtree(job.folder, ignore_errors=True)
             raise HpoError(f"The disk that holds {job.folder} is full. Free some space and run again.") from None
-        outcome.state, outcome.reason = "failed", f"{type(error).__name__}: {error}"[:500]
+        outcome.state = "failed"
+        outcome.reason = f"{type(error).__name__}: {error}"[:500]
         outcome.traceback = traceback.format_exc()[-20_000:]
         outcome.fault = None if job.device == "cpu" else devices.fault(error)
     if outcome.state != "complete":
         outcome.score = outcome.train_score = None
     if training:
-        outcome.device, outcome.shrunk = training.device, training.shrunk
+        outcome.device = training.device
+        outcome.shrunk = training.shrunk
         outcome.peak_bytes = devices.peak_bytes() if training.device == "cpu" else training.peak_bytes
     outcome.seconds = time.time() - started
     return outcome
@@ -141,12 +155,31 @@ def run_trial(job: Job) -> Outcome:
 def _begin(job: Job, deadline: float, *, sampled: bool) -> Training:
     table, make_problem = _open(job.table, sampled=sampled)
     problem = make_problem(job.shape, job.scorer, stops_early=find_family(job.family).stops_early)
-    if cut := (share := _affordable_share(problem, deadline - time.time())) < 1:
+    return _prepare_training(job, table, problem, deadline)
+
+
+def _prepare_training(
+    job: Job, table: Table, problem: Problem, deadline: float, refit_steps: int | None = None
+) -> Training:
+    """Empty the trial's folder, and drop training rows if encoding them all would take too long."""
+    share = _affordable_share(problem, deadline - time.time())
+    if share < 1:
         problem.forget()
         problem = replace(problem, folds=[replace(f, train=table.thinned(f.train, share)) for f in problem.folds])
     shutil.rmtree(job.folder, ignore_errors=True)
-    (folder := job.folder / CHECKPOINT).mkdir(parents=True)
-    return Training(problem, job.params, folder, job.seed, job.device, job.n_threads, deadline, shrunk=cut)
+    folder = job.folder / CHECKPOINT
+    folder.mkdir(parents=True)
+    return Training(
+        problem,
+        job.params,
+        folder,
+        job.seed,
+        job.device,
+        job.n_threads,
+        deadline,
+        shrunk=share < 1,
+        refit_steps=refit_steps,
+    )
 
 
 def _affordable_share(problem: Problem, seconds: float) -> float:
@@ -169,8 +202,10 @@ def _mean(scores: Sequence[float | None]) -> float | None:
     return float(np.mean(defined)) if defined else None
 
 
-def _train(job: Job, table: Table, training: Training, outcome: Outcome) -> None:
-    watches, fold_scores = training.watches, dict[tuple[int, int], float | None]()
+def _validate(job: Job, table: Table, training: Training, outcome: Outcome) -> None:
+    """Train the folds, and put their scores in `outcome`."""
+    watches = training.watches
+    fold_scores: dict[tuple[int, int], float | None] = {}
 
     def score(rows: Array, predictions: Array) -> float | None:
         found = job.scorer.score(table.y[rows], predictions, take(training.problem.weights, rows))
@@ -185,33 +220,60 @@ def _train(job: Job, table: Table, training: Training, outcome: Outcome) -> None
 
     def on_stage(prunable: bool) -> None:
         stage = len(outcome.stages)
-        outcome.stages.append(now := measure())
-        if (
-            prunable
-            and now is not None
-            and stage < len(job.limits)
-            and as_loss(job.scorer.name, now) > job.limits[stage]
-        ):
+        now = measure()
+        outcome.stages.append(now)
+        has_limit = prunable and stage < len(job.limits)
+        if has_limit and now is not None and as_loss(job.scorer.name, now) > job.limits[stage]:
             raise PrunedError(f"behind the leaders at stage {stage}")
 
     if not table.pooled:
         training.on_stage = on_stage
     with np.errstate(over="ignore", invalid="ignore"):
         pipeline.fit(job.family, training, job.candidates)
-        if finished := all(watch.best_step for watch in watches):
+        if all(watch.best_step for watch in watches):
             out_of_fold = table.out_of_fold([watch.predictions for watch in watches])
             outcome.score = score(table.validated, out_of_fold) if table.pooled else measure()
             outcome.train_score = _mean([score(w.train_rows, w.train_predictions) for w in watches[:_MAX_CURVES]])
-    if not finished or outcome.score is None:
+    if outcome.score is None:
         raise ValueError(f"{job.scorer.name} is undefined on these folds")
-    if len(table.delivered) < len(watches):
-        pipeline.keep_folds(training.folder, table.delivered)
-    arrays = {"out_of_fold": out_of_fold, "crossfit": table.out_of_fold([watch.crossfit for watch in watches])}
-    if len(table.test_y):
-        arrays["test"] = pipeline.load(training.folder)(table.test_x)
-    arrays = {
-        name: np.ascontiguousarray(a, np.float32 if job.shape.n_classes else np.float64) for name, a in arrays.items()
+
+
+def _refit(job: Job, table: Table, validated: Training, outcome: Outcome, deadline: float) -> None:
+    """Replace the folds' checkpoint with one model that trained on the newest rows too. Scores stay the folds'."""
+    problem = validated.problem
+
+    def train(fold: Fold, ends: float, n_steps: int | None) -> Watch:
+        alone = replace(problem, folds=[fold])
+        if len(fold.train) == len(table.y):  # trials share this one, and with it their bins and encodings
+            alone = problem.remember("refit", None, 0, partial(replace, problem, folds=[fold]))
+        training = _prepare_training(job, table, alone, ends, n_steps)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                pipeline.fit(job.family, training, job.candidates)
+        finally:
+            validated.take_report(training)
+        return training.watches[0]
+
+    def try_fold(fold: Fold) -> Watch:
+        now = time.time()
+        return train(fold, now + (deadline - now) * _COMPARING_SHARE, None)
+
+    refit = plan_refit(table, validated, try_fold)
+    train(refit.fold, deadline, refit.n_steps)
+    if len(refit.rows) < len(table.y):
+        outcome.reason = f"refitted on the newest {len(refit.rows):,} rows only, after a break in the target"
+
+
+def _save_predictions(job: Job, table: Table, training: Training) -> None:
+    watches = training.watches
+    predictions = {
+        "out_of_fold": table.out_of_fold([watch.predictions for watch in watches]),
+        "crossfit": table.out_of_fold([watch.crossfit for watch in watches]),
     }
+    if len(table.test_y):
+        predictions["test"] = pipeline.load(training.folder)(table.test_x)
+    dtype = np.float32 if job.shape.n_classes else np.float64
+    arrays: dict[str, Array] = {name: np.ascontiguousarray(values, dtype) for name, values in predictions.items()}
     curves = {name: np.array(curve, np.float64) for name, curve in _curves(watches).items()}
     (job.folder / PREDICTIONS).write_bytes(save(arrays | curves))
 
