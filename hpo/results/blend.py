@@ -4,7 +4,9 @@ import numpy as np
 
 from hpo.data.table import Rows
 from hpo.metrics import Scorer
+from hpo.results.decision import choose_labels
 from hpo.results.recipe import Recipe, sharpened
+from trainers.target_scale import deviation
 from trainers.watch import Array, take
 
 
@@ -16,11 +18,14 @@ class Blender:
     """
 
     def __init__(self, scorer: Scorer, rows: Rows) -> None:
-        self._scorer, self._rows, self._y = scorer, rows, (y := rows.y)
-        self._unit = float(y.std()) or 1.0  # keeps squares inside float32
+        self._scorer = scorer
+        self._rows = rows
+        self._y = rows.y
+        self._unit = deviation(rows.y) or 1.0  # keeps squares inside float32
         self._sizes = None
         if scorer.transform != "none" and scorer.name != "rmsle":
-            self._unit, self._sizes = 1.0, np.exp(y - y.max()).astype(np.float32)
+            self._unit = 1.0
+            self._sizes = np.exp(rows.y - rows.y.max()).astype(np.float32)
 
     def errors(self, predictions: Array) -> Array:
         """The true class's probability, or the residual in training units."""
@@ -58,8 +63,11 @@ class Blender:
 
 
 def tune(scorer: Scorer, members: dict[int, float], rows: Rows, blend: Array) -> Recipe:
-    """Fit the last step to the metric: a temperature for log loss, a threshold for two labels."""
-    y, w = rows.y, rows.weights
+    """Fit the last step to the metric: a temperature for log loss, or the rule that gives labels."""
+    if scorer.custom and blend.ndim == 2:
+        return choose_labels(scorer, members, rows, blend)
+    y = rows.y
+    w = rows.weights
     if scorer.name == "log_loss" and len(members) > 1:  # averaging makes probabilities too timid
         power = min(
             (0.9, 1.0, 1.1, 1.2, 1.35, 1.5),

@@ -5,6 +5,7 @@ judged on the rows that it did not see. The predictions used were stopped early 
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -13,8 +14,11 @@ import numpy as np
 from hpo.data.table import Rows
 from hpo.metrics import Scorer, as_loss
 from hpo.results.blend import Blender, tune
+from hpo.results.decision import fit_class_weights
 from hpo.results.interval import Interval
+from hpo.results.rarity import why_no_interval
 from hpo.results.recipe import Recipe
+from trainers.target_scale import deviation
 from trainers.watch import Array
 
 _N_PICKS, _N_CUSTOM_PICKS = 30, 8  # a user's metric is called for each trial at each pick
@@ -23,6 +27,7 @@ _MAX_CELLS = 1_500_000  # trials times rows in one selection, which bounds its t
 _MIN_ROWS, _MAX_ROWS = 5000, 30_000
 _N_GROUPS, _T_95 = 40, 2.023  # Student's t for 39 degrees of freedom
 _N_PERIODS = 10  # few and long, because neighbours in time have like errors
+_MIN_RANKED_ROWS = 10  # in a fold, for ranks within it to mean something
 Statistic = Callable[[Array | slice], float]  # of some of the rows
 
 
@@ -42,87 +47,159 @@ def build_ensemble(
     scorer: Scorer, rows: Rows, trials: Sequence[int], load: Callable[[int], Array], judged: Array | None = None
 ) -> tuple[Recipe, Interval | None]:
     """`load` gives a trial's cross-fitted predictions for `rows`. The estimate is on those marked `judged`."""
-    blender, member = Blender(scorer, rows), cache(load)
+    blender = Blender(scorer, rows)
+    member = cache(load)
     errors = np.stack([blender.errors(load(trial)) for trial in trials])
     order = np.random.default_rng(0).permutation(len(rows.y))
+    scored = np.ones(len(order), bool) if judged is None else judged
 
-    def choose(usable: Array) -> Recipe:
+    def blend(recipe: Recipe, to: Array) -> Array:
+        return recipe.combine({trial: member(trial)[to] for trial in recipe.members})
+
+    def select(usable: Array) -> tuple[dict[int, float], Rows, Array]:
+        """Return the members chosen on the usable rows, with those rows and their blend."""
         chosen = order[usable[order]][: min(_MAX_ROWS, max(_MIN_ROWS, _MAX_CELLS // len(trials)))]
         weights = blender.weights(errors, _N_CUSTOM_PICKS if scorer.custom else _N_PICKS, chosen)
-        plain = Recipe(members={trial: weight for trial, weight in zip(trials, weights, strict=True) if weight})
-        return tune(scorer, plain.members, rows[chosen], apply(plain, chosen))
-
-    def apply(recipe: Recipe, to: Array) -> Array:
-        return recipe.decided(recipe.combine({trial: member(trial)[to] for trial in recipe.members}))
+        members = {trial: weight for trial, weight in zip(trials, weights, strict=True) if weight}
+        return members, rows[chosen], blend(Recipe(members=members), chosen)
 
     def usable_for(part: Array) -> Array:
         if rows.forward and rows.units is not None:
             return np.asarray(rows.units < rows.units[part].min() + ~scored)  # rows that chose a step may tie
         return ~np.isin(np.arange(len(order)), part)
 
-    scored = np.ones(len(order), bool) if judged is None else judged
+    delivered = tune(scorer, *select(np.ones(len(order), bool)))
     dealt = deal(rows[scored], _N_PARTS, 0)
     parts = [np.flatnonzero(scored)[dealt == i] for i in range(dealt.max() + 1)]
-    unseen = np.concatenate([apply(choose(usable_for(part)), part) for part in parts])
-    return choose(np.ones(len(order), bool)), interval(scorer, rows[np.concatenate(parts)], unseen, crossed=True)
+    unseen = []
+    for part in parts:
+        recipe = _tune_like(delivered, scorer, *select(usable_for(part)))
+        unseen.append(recipe.decided(blend(recipe, part)))
+    return delivered, interval(scorer, rows[np.concatenate(parts)], np.concatenate(unseen), crossed=True)
+
+
+def _tune_like(delivered: Recipe, scorer: Scorer, members: dict[int, float], rows: Rows, blend: Array) -> Recipe:
+    """Tune a recipe that is scored in the same form as the delivered one: as labels, or as probabilities."""
+    if delivered.why_no_labels:
+        return Recipe(members=members)
+    if delivered.scored_as_labels:
+        weights = fit_class_weights(scorer, rows, blend)
+        assert weights is not None, "whether a metric takes decisions does not depend on the rows"
+        return Recipe(members=members, class_weights=weights.tolist(), scored_as_labels=True)
+    return tune(scorer, members, rows, blend)
+
+
+def _ranked_within_folds(folds: Array, probabilities: Array) -> Array:
+    """Return each probability's rank among those of its fold, as a share.
+
+    A fold that holds a rare class's rows trained on fewer of them, so all its probabilities are lower.
+    Ranked against other folds' rows, they would make a good model look worse than chance.
+    """
+    ranks = np.empty(probabilities.shape)
+    for fold in np.unique(folds):
+        own = folds == fold
+        for position, values in enumerate(probabilities[own].T):
+            ordered = np.sort(values)
+            middle = (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
+            ranks[own, position] = middle / len(values)
+    return ranks
 
 
 def _scoring(scorer: Scorer, rows: Rows, predictions: Array) -> Statistic:
     even = np.ones(predictions.shape[-1]) if scorer.metric.weigh else None
+    if scorer.name == "roc_auc" and rows.folds is not None and np.bincount(rows.folds).min() >= _MIN_RANKED_ROWS:
+        predictions = _ranked_within_folds(rows.folds, predictions)
 
     def score(chosen: Array | slice) -> float:
-        return scorer.score((some := rows[chosen]).y, predictions[chosen], some.weights, even)
+        some = rows[chosen]
+        return scorer.score(some.y, predictions[chosen], some.weights, even)
 
     return score
 
 
 def _jackknife(statistic: Statistic, rows: Rows) -> tuple[float, float]:
-    """The standard error, and how many of those make a 95% interval."""
+    """Return the standard error, and how many of those make a 95% interval."""
     group = deal(rows, _N_PERIODS if rows.forward else _N_GROUPS, 1)
-    n_groups, t = int(group.max()) + 1, _T_95
+    n_groups = int(group.max()) + 1
+    t = _T_95
     if n_groups < _N_GROUPS:
         from scipy.special import stdtrit
 
         t = float(stdtrit(n_groups - 1, 0.975))
-    values = [value for g in range(n_groups) if math.isfinite(value := statistic(group != g))]
-    return float(np.std(values or [0])) * math.sqrt(n_groups - 1), t
+    values = np.array([statistic(group != g) for g in range(n_groups)])
+    values = values[np.isfinite(values)]
+    error = deviation(values) * math.sqrt(n_groups - 1) if len(values) else 0.0
+    return error, t
+
+
+def _why_no_interval(scorer: Scorer, rows: Rows, predictions: Array) -> str | None:
+    return why_no_interval(scorer, rows, predictions.shape[1]) if predictions.ndim == 2 else None
 
 
 def interval(scorer: Scorer, rows: Rows, predictions: Array, *, crossed: bool = False) -> Interval | None:
-    """The score of `decided` predictions, with a 95% interval by the grouped jackknife.
+    """Return the score of `decided` predictions, with a 95% interval by the grouped jackknife.
 
     `crossed` says that each row helped to train the models that predicted the others.
     """
     score = _scoring(scorer, rows, predictions)
-    if not math.isfinite(middle := score(slice(None))):
+    middle = score(slice(None))
+    if not math.isfinite(middle):
         return None
+    reason = _why_no_interval(scorer, rows, predictions)
+    if reason:
+        return Interval(score=middle, low=None, high=None, reason=reason)
     error, t = _jackknife(score, rows)
     if scorer.custom:  # nothing is known of its range
-        ends = [middle - t * error, middle + t * error]
+        low = middle - t * error
+        high = middle + t * error
     elif scorer.metric.classes and scorer.metric.maximise:
         if crossed:
             # A chance likeness between two rows counts twice, once in each one's fold. That doubles the
             # variance where there is only noise to learn, and matters less as the score leaves chance behind.
-            chance = _scoring(scorer, rows[np.random.default_rng(2).permutation(len(rows.y))], predictions)(slice(None))
+            shuffled = rows[np.random.default_rng(2).permutation(len(rows.y))]
+            chance = _scoring(scorer, shuffled, predictions)(slice(None))
             error *= math.sqrt(1 + min(1, (1 - middle) / max(1 - chance, 1e-9)))
-        # Wilson's interval stays inside 0 to 1, and keeps a width when every row is right.
-        n_independent = len(rows.y if rows.units is None else np.unique(rows.units))
-        pull = t**2 / (middle * (1 - middle) / error**2 if error > 1e-12 and 0 < middle < 1 else n_independent)
-        half = math.sqrt(pull * (middle * (1 - middle) + pull / 4))
-        ends = [(middle + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1)]
+        low, high = _wilson(middle, t, _effective_rows(scorer, rows, middle, error))
     else:  # losses are skewed, so the interval is even on a log scale
         loss = as_loss(scorer.name, middle)
-        factor = math.exp(min(t * error / loss, 50)) if loss > 0 else 1.0
-        ends = sorted(as_loss(scorer.name, end) for end in (loss / factor, loss * factor))
-    return Interval(score=middle, low=ends[0], high=ends[1])
+        factor = math.exp(min(t * (error / loss), 50)) if loss > 0 else 1.0
+        ends = (loss / factor, min(loss * factor, sys.float_info.max))
+        low, high = sorted(as_loss(scorer.name, end) for end in ends)
+    return Interval(score=middle, low=low, high=high)
+
+
+def _effective_rows(scorer: Scorer, rows: Rows, score: float, error: float) -> float:
+    """Return how many independent trials would give a share with this standard error."""
+    n_independent = len(rows.y if rows.units is None else np.unique(rows.units))
+    n_effective = score * (1 - score) / error**2 if error > 1e-12 and 0 < score < 1 else n_independent
+    if scorer.metric.by_class:
+        # A class's few rows may all happen to be easy, and then show no error to measure. Its share of the score
+        # is still known no better than from that many trials.
+        counts = np.bincount(rows.y)
+        counts = counts[counts > 0]
+        n_effective = min(n_effective, len(counts) ** 2 / (1 / counts).sum())
+    return float(n_effective)
+
+
+def _wilson(share: float, t: float, n_trials: float) -> tuple[float, float]:
+    """Return Wilson's interval, which stays inside 0 to 1 and keeps a width when every row is right."""
+    pull = t**2 / n_trials
+    half = math.sqrt(pull * (share * (1 - share) + pull / 4))
+    centre = share + pull / 2
+    return (centre - half) / (1 + pull), (centre + half) / (1 + pull)
 
 
 def lead(scorer: Scorer, rows: Rows, first: Array, second: Array) -> Interval:
-    """How much better `first`'s decided predictions score than `second`'s on the same rows."""
-    ours, theirs = _scoring(scorer, rows, first), _scoring(scorer, rows, second)
+    """Return how much better `first`'s decided predictions score than `second`'s on the same rows."""
+    ours = _scoring(scorer, rows, first)
+    theirs = _scoring(scorer, rows, second)
 
     def difference(chosen: Array | slice) -> float:
         return as_loss(scorer.name, theirs(chosen)) - as_loss(scorer.name, ours(chosen))
 
-    middle, (error, t) = difference(slice(None)), _jackknife(difference, rows)
+    middle = difference(slice(None))
+    reason = _why_no_interval(scorer, rows, first)
+    if reason:
+        return Interval(score=middle, low=None, high=None, reason=reason)
+    error, t = _jackknife(difference, rows)
     return Interval(score=middle, low=middle - t * error, high=middle + t * error)

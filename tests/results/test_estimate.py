@@ -144,3 +144,26 @@ def test_a_lead_is_paired_so_a_small_steady_one_is_clear_and_an_equal_model_is_n
     assert steady.score == pytest.approx(0.01 * np.abs(error).mean())
     assert steady.low > 0
     assert (equal := lead(scorer, Rows(y), y + error, y + other)).low < 0 < equal.high
+
+
+@pytest.mark.parametrize("metric", ["rmse", "mae", "r2"])
+@pytest.mark.parametrize("unit", [1e300, 1e-300])
+def test_the_blend_its_interval_and_a_lead_follow_the_targets_unit(metric, unit):
+    rng = np.random.default_rng(0)
+    scorer = Scorer(metric)
+    y = rng.normal(size=200)
+    trials = y + 0.5 * rng.normal(size=(3, 200))
+    recipe, estimate = build_ensemble(scorer, Rows(y), range(3), trials.__getitem__)
+    scaled_recipe, scaled = build_ensemble(scorer, Rows(y * unit), range(3), (trials * unit).__getitem__)
+    assert scaled_recipe == recipe
+    ahead = lead(scorer, Rows(y), trials[0], trials[1])
+    scaled_ahead = lead(scorer, Rows(y * unit), trials[0] * unit, trials[1] * unit)
+    factor = 1 if metric == "r2" else unit
+    for plain, changed in ((estimate, scaled), (ahead, scaled_ahead)):
+        assert {name: value / factor for name, value in changed} == pytest.approx(dict(plain))
+
+
+@pytest.mark.parametrize("unit", [1e300, 1e-300])
+def test_an_mse_that_no_float_can_hold_is_refused(unit):
+    with pytest.raises(ValueError, match="Use the metric rmse"):
+        Scorer("mse").check_target(np.arange(5) * unit)
