@@ -1,9 +1,11 @@
 """Analyses behind the report: importances, coefficients and the learning curve."""
 
+import math
 import tempfile
+import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,22 @@ from typing import Any
 import numpy as np
 from joblib import cpu_count
 
+from hpo.data.schema import Column
 from hpo.metrics import as_loss
 from hpo.report.subject import Subject
 from hpo.stores.records import Trial
 from hpo.work.trial import import_lean
 from trainers import checkpoint, encoding, find_family, linear, pipeline
-from trainers.contract import PrunedError, Training
-from trainers.watch import Array, take
+from trainers.contract import Predict, Problem, PrunedError, Training
+from trainers.space import distinct, has_lookalikes
+from trainers.target_scale import TargetScale
+from trainers.watch import Array, Fold, take
 
 MAX_PERMUTED_COLUMNS = 1000
 _PERMUTED_ROWS = 30_000  # rows times columns, for each fold
 _N_PERMUTED_FOLDS, _N_REFITTED_FOLDS = 5, 3
 _SHARES = (0.1, 0.2, 0.4, 0.7, 1.0)
+_MIN_RETRAINING_SECONDS = 10  # a trial that took longer is given as long again
 
 
 @dataclass(frozen=True)
@@ -32,32 +38,51 @@ class Importance:
 
 
 def feature_importance(subject: Subject, trial: Trial) -> Importance | None:
-    """Averaged over the folds: the trees' own gain where there is one, and by permutation otherwise."""
-    folder, spans, gains = subject.files.checkpoint(trial), [span for _, span in subject.schema.spans], []
-    for part, columns in pipeline.parts(folder):
+    """Return the trees' own gain where there is one, and permutation importance otherwise, averaged over folds."""
+    spans = [span for _, span in subject.schema.spans]
+    gains = []
+    for part, columns in pipeline.parts(subject.files.checkpoint(trial)):
         for own in checkpoint.load_importances(part):
             by_feature = np.zeros(len(subject.schema.features))
             by_feature[columns] = own / (own.sum() or 1)
             gains.append([by_feature[span].sum() for span in spans])
     if not gains and len(spans) > MAX_PERMUTED_COLUMNS:
         return None
-    values = np.mean(gains or _permuted(subject, folder, spans), 0)
+    values = np.mean(gains or _permuted(subject, trial, spans), 0)
     return Importance("gain" if gains else "permutation", values / (values[values > 0].sum() or 1))
 
 
-def _permuted(subject: Subject, folder: Path, spans: Sequence[range]) -> list[list[float]]:
-    """The rise in each fold's validation loss when a column is shuffled."""
-    table, rng, rises = subject.table, np.random.default_rng(0), []
-    import_lean(find_family(pipeline.read_label(folder).family).loads, subject.files.trust)
-    for place, fold in enumerate(table.delivered[:_N_PERMUTED_FOLDS]):
+def _fold_models(subject: Subject, trial: Trial) -> Iterator[tuple[int, Predict]]:
+    """Yield some folds, each with a model that did not train on its validation rows."""
+    folder = subject.files.checkpoint(trial)
+    label = pipeline.read_label(folder)
+    import_lean(find_family(label.family).loads, subject.files.trust)
+    for place, fold in enumerate(subject.table.delivered[:_N_PERMUTED_FOLDS]):
+        if label.refitted:  # the stored model has seen every row, so the fold's own is trained again
+            deadline = time.time() + max(trial.seconds, _MIN_RETRAINING_SECONDS)
+            with _retrained(subject, trial, [_problem(subject, trial).folds[fold]], deadline) as training:
+                predict = pipeline.load(training.folder)
+        else:
+            with pipeline.one_fold(folder, place) as alone:
+                predict = pipeline.load(alone)
+        yield fold, predict
+
+
+def _permuted(subject: Subject, trial: Trial, spans: Sequence[range]) -> list[list[float]]:
+    """Return the rise in each fold's validation loss when a column is shuffled."""
+    table = subject.table
+    rng = np.random.default_rng(0)
+    rises = []
+    for fold, predict in _fold_models(subject, trial):
         valid = table.validated if table.pooled else table.folds[fold].valid  # one row cannot be shuffled
         valid = rng.permutation(valid)[: max(100, _PERMUTED_ROWS // len(spans))]
-        x, rows, order = table.x[valid], table.rows[valid], rng.permutation(len(valid))
-        with pipeline.one_fold(folder, place) as alone:
-            predict = pipeline.load(alone)
+        x = table.x[valid]
+        rows = table.rows[valid]
+        order = rng.permutation(len(valid))
         losses = []
         for first in range(0, len(spans) + 1, 50):
-            copies = np.tile(x, (len(batch := [range(0), *spans][first : first + 50]), 1, 1))
+            batch = [range(0), *spans][first : first + 50]
+            copies = np.tile(x, (len(batch), 1, 1))
             for copy, span in zip(copies, batch, strict=True):
                 copy[:, span] = x[:, span][order]
             each = np.split(predict(np.concatenate(copies)), len(batch))
@@ -66,37 +91,89 @@ def _permuted(subject: Subject, folder: Path, spans: Sequence[range]) -> list[li
     return rises
 
 
+def _family_key(subject: Subject, trial: Trial) -> str:
+    return pipeline.read_label(subject.files.checkpoint(trial)).family
+
+
+def _problem(subject: Subject, trial: Trial) -> Problem:
+    shape = subject.table.shape(subject.schema.features, len(subject.schema.labels))
+    stops_early = find_family(_family_key(subject, trial)).stops_early
+    return subject.table.problem(shape, subject.scorer, stops_early=stops_early)
+
+
+@contextmanager
+def _retrained(subject: Subject, trial: Trial, folds: list[Fold], deadline: float = math.inf) -> Iterator[Training]:
+    """Train the trial's configuration on these folds, in a folder that lasts as long as the context."""
+    key = _family_key(subject, trial)
+    declared = find_family(key).params
+    params = {name: param.default for name, param in declared.items()}  # a stored trial may lack newer ones
+    for name, value in trial.params.items():
+        if name in declared or name in pipeline.PARAMS or ":" in key:
+            params[name] = value
+    problem = replace(_problem(subject, trial), folds=folds)
+    n_threads = cpu_count() if len(problem.y) > 25_000 else 1
+    with tempfile.TemporaryDirectory() as folder:
+        training = Training(problem, params, Path(folder), n_threads=n_threads, deadline=deadline)
+        pipeline.fit(key, training, subject.schema.candidates(subject.ledger.sweep.spec.selection))
+        yield training
+
+
+def common_levels(codes: Array) -> set[int]:
+    """Return the levels that may be printed. A rare one may name a person, and reports are passed around."""
+    levels, counts = np.unique(codes[~np.isnan(codes)], return_counts=True)
+    enough = np.clip(len(codes) / 10, 5, 20)  # rows; a small table's main levels have few
+    return set(levels[counts >= max(enough, len(codes) / 100)].astype(int).tolist())
+
+
 def coefficients(subject: Subject, trial: Trial) -> dict[str, Array]:
-    """By term, the mean over the folds of each output's coefficient. A term that a fold lacks counts as 0 there."""
+    """Return, by term, the mean over the folds of each output's coefficient. Rare levels' terms are left out.
+
+    A term that a fold lacks counts as 0 there.
+    """
+    folder = subject.files.checkpoint(trial)
     features = [(column, name) for column, _ in subject.schema.spans for name in column.feature_names]
+    common = {i: common_levels(subject.table.x[:, i]) for i, (column, _) in enumerate(features) if column.levels}
+    states = [(state, columns) for part, columns in pipeline.parts(folder) for state in checkpoint.load_folds(part)]
+    scales = pipeline.read_label(folder).scales or (TargetScale(),) * len(states)
+
+    def name_of(feature: int, level: int) -> str:
+        """Return an input's name, or nothing if it is not shown."""
+        column, name = features[feature]
+        if level == encoding.NUMBER:
+            return name
+        if level == encoding.MISSING:
+            return f"{name} missing"
+        return f"{name} = {column.levels[level]}" if level in common.get(feature, ()) else ""
+
     totals: dict[str, Any] = defaultdict(float)
-    states = [
-        (s, c) for part, c in pipeline.parts(subject.files.checkpoint(trial)) for s in checkpoint.load_folds(part)
-    ]
-    for state, columns in states:
-        used, names = [features[i] for i in np.arange(len(features))[columns]], []
-        for feature, level in encoding.sources(state):
-            column, name = used[feature]
-            said = {encoding.NUMBER: "", encoding.MISSING: " missing", encoding.STATISTIC: " (target statistics)"}
-            name += said[level] if level < 0 else f" = {column.levels[level]}"
-            names.append(name if feature >= 0 and level != encoding.STATISTIC else "")
-        offsets = [column.offset * (column.kind == "numeric") for column, _ in used]
-        for term, weights in linear.coefficients(state, offsets).items():
+    for (state, columns), scale in zip(states, scales, strict=True):
+        used = np.arange(len(features))[columns]
+        names = [name_of(used[feature], level) if feature >= 0 else "" for feature, level in encoding.sources(state)]
+        offsets, units = zip(*(_offset_and_unit(features[i][0]) for i in used), strict=True)
+        for term, weights in linear.coefficients(state, offsets, units, scale).items():
             if all(names[i] for i in term):
-                factors = [names[i] + f"^{power}" * (power > 1) for i, power in Counter(term).items()]
+                factors = [f"{names[i]}^{power}" if power > 1 else names[i] for i, power in Counter(term).items()]
                 totals[" * ".join(factors) or "(intercept)"] += weights / len(states)
     return dict(totals)
+
+
+def _offset_and_unit(column: Column) -> tuple[float, float]:
+    """Return what was taken off the column's values to make its features, and what they were then divided by."""
+    if column.kind != "numeric":
+        return 0.0, 1.0
+    return column.offset, 1.0
 
 
 def varying(trials: Sequence[Trial]) -> dict[str, list[Any]]:
     """The parameters that all these trials have, and in which they differ."""
     shared = [name for name in trials[0].params if all(name in trial.params for trial in trials)]
     values = {name: [trial.params[name] for trial in trials] for name in shared}
-    return {name: each for name, each in values.items() if len(set(each)) > 1}
+    return {name: each for name, each in values.items() if len(distinct(each)) > 1}
 
 
 def is_numeric(values: Sequence[Any]) -> bool:
-    return all(type(value) in (int, float) for value in values)
+    """Return whether the values lie on one axis. Beside 1.0, a 1 means something else."""
+    return all(type(value) in (int, float) for value in values) and not has_lookalikes(values)
 
 
 def spans_decades(values: Sequence[float]) -> bool:
@@ -108,49 +185,46 @@ def parameter_importance(trials: Sequence[Trial], metric: str) -> dict[str, floa
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-    if len(values := varying(trials := trials[:: -(-len(trials) // 500)])) < 2 or len(trials) < 6:
+    trials = trials[:: math.ceil(len(trials) / 500)]
+    values = varying(trials)
+    if len(values) < 2 or len(trials) < 6:
         return {}
-    distributions: dict[str, BaseDistribution] = {
-        name: FloatDistribution(min(each), max(each), log=spans_decades(each))
-        if is_numeric(each)
-        else CategoricalDistribution(list(dict.fromkeys(each)))
-        for name, each in values.items()
-    }
+    distributions: dict[str, BaseDistribution] = {}
+    for name, each in values.items():
+        if is_numeric(each):
+            distributions[name] = FloatDistribution(min(each), max(each), log=spans_decades(each))
+        else:  # as text, since Optuna would take 1, 1.0 and True for one choice
+            values[name] = [repr(value) for value in each]
+            distributions[name] = CategoricalDistribution(list(dict.fromkeys(values[name])))
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study()
-    for trial in trials:
-        params, loss = {name: trial.params[name] for name in values}, as_loss(metric, trial.score or 0.0)
+    for i, trial in enumerate(trials):
+        params = {name: each[i] for name, each in values.items()}
+        loss = as_loss(metric, trial.score or 0.0)
         study.add_trial(optuna.create_trial(value=loss, params=params, distributions=distributions))
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 3 / len(trials)))
     return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
 def learning_curve(subject: Subject) -> list[tuple[int, float, float]]:
-    """Training rows, training score and validation score of the trial, refitted on growing parts of a few folds."""
-    table, schema, scorer, spec = subject.table, subject.schema, subject.scorer, subject.ledger.sweep.spec
-    key = pipeline.read_label(subject.files.checkpoint(subject.trial)).family
-    shape = table.shape(schema.features, len(schema.labels))
-    whole, points = table.problem(shape, scorer, stops_early=find_family(key).stops_early), []
-    chosen = (
-        range(len(table.folds))[:: -(-len(table.folds) // 50)]
-        if table.pooled
-        else range(len(table.folds))[-_N_REFITTED_FOLDS:]
-    )
-    declared = {**find_family(key).params, **pipeline.PARAMS}
-    params = {name: value for name, value in subject.trial.params.items() if name in declared or ":" in key}
+    """Return training rows, training score and validation score, for the trial on growing parts of a few folds."""
+    table = subject.table
+    whole = _problem(subject, subject.trial)
+    every_fold = range(len(table.folds))
+    chosen = every_fold[:: math.ceil(len(every_fold) / 50)] if table.pooled else every_fold[-_N_REFITTED_FOLDS:]
 
     def score(rows: Sequence[Array], predictions: Sequence[Array]) -> float:
         every = np.concatenate(rows)
-        return scorer.score(table.y[every], np.concatenate(predictions), take(whole.weights, every))
+        return subject.scorer.score(table.y[every], np.concatenate(predictions), take(whole.weights, every))
 
+    points = []
     for share in _SHARES:
         folds = [replace(whole.folds[k], train=table.part_of(whole.folds[k].train, share)) for k in chosen]
-        with tempfile.TemporaryDirectory() as folder, suppress(PrunedError, ValueError):  # too few rows to fit
-            training = Training(
-                replace(whole, folds=folds), params, Path(folder), n_threads=cpu_count() if shape.n_rows > 20_000 else 1
-            )
-            pipeline.fit(key, training, schema.candidates(spec.selection))
-            watches, n_rows = training.watches, round(np.mean([len(fold.train) for fold in folds]))
+        # A part may have too few rows to fit.
+        with suppress(PrunedError, ValueError), _retrained(subject, subject.trial, folds) as training:
+            watches = training.watches
+            n_rows = round(np.mean([len(fold.train) for fold in folds]))
             train = score([watch.train_rows for watch in watches], [watch.train_predictions for watch in watches])
-            points.append((n_rows, train, score([table.folds[k].valid for k in chosen], [w.crossfit for w in watches])))
+            valid = score([table.folds[k].valid for k in chosen], [watch.crossfit for watch in watches])
+            points.append((n_rows, train, valid))
     return points

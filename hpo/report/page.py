@@ -88,25 +88,41 @@ def write_report(settings: Settings, name: str, request: Request) -> Document:
 
 
 def _answer(subject: Subject, leads: dict[str, Interval], shown: Document) -> list[str]:
-    result, metric, ledger = subject.result, subject.scorer.name, subject.ledger
-    members = [ledger.trials[trial] for trial in result.recipe.members]
+    result = subject.result
+    members = [subject.ledger.trials[trial] for trial in result.recipe.members]
     models = ", ".join(dict.fromkeys(trial.model for trial in members))
-    lines = [
-        f"Use the ensemble of {len(members)} trials ({models})." if len(members) > 1 else f"Use {members[0].name}."
-    ]
+    use = f"Use the ensemble of {len(members)} trials ({models})." if len(members) > 1 else f"Use {members[0].name}."
     if result.estimate:
-        lines[0] += f" Expect {metric} {spell_interval(result.estimate.model_dump())} on new rows, as a 95% interval."
+        use += f" Expect {subject.scorer.name} {spell_interval(result.estimate.model_dump())} on new rows"
+        use += "." if result.estimate.reason else ", as a 95% interval."
     if result.test:
-        lines[0] += f" On the test rows it scored {spell_interval(result.test.model_dump())}."
+        use += f" On the test rows it scored {spell_interval(result.test.model_dump())}."
+    if result.recipe.why_no_labels:
+        use += f" It gives probabilities only: {result.recipe.why_no_labels}."
+
     first = subject.leaders[0]
-    line = f"The best single model is {first.model} ({first.name}: {number(first.score)})."
-    clear = [model for model, lead in leads.items() if lead.low > 0]
-    if clear:
-        line += f" Its lead over {', '.join(clear)} is more than noise."
-    if close := [model for model in leads if model not in clear]:
-        line += f" Its lead over {', '.join(close)} is within noise."
+    best = f"The best single model is {first.model} ({first.name}: {number(first.score)})."
+    by_judgement: dict[str, list[str]] = {}
+    for model, lead in leads.items():
+        by_judgement.setdefault(_judge_lead(lead), []).append(model)
+    for judgement, others in sorted(by_judgement.items()):
+        best += f" Its lead over {', '.join(others)} {judgement}."
     scores = f"{number(shown['train_score'])} on its training rows, {number(shown['score'])} on validation rows"
-    return [*lines, line, f"Verdict on {subject.trial.name}: {shown['fit'] or 'none'} ({scores})."]
+    return [use, best, f"Verdict on {subject.trial.name}: {shown['fit'] or 'none'} ({scores})."]
+
+
+def _judge_lead(lead: Interval) -> str:
+    if lead.low is None:
+        return f"cannot be told from noise: {lead.reason}"
+    return "is more than noise" if lead.low > 0 else "is within noise"
+
+
+def _spell_lead(lead: Interval | None) -> str:
+    if lead is None:
+        return ""
+    if lead.high is None:
+        return f"{number(lead.score)} (no interval)"
+    return f"{number(lead.score)} ± {number(lead.high - lead.score)}"
 
 
 def _models(subject: Subject, summary: Document, leads: dict[str, Interval]) -> Section:
@@ -123,21 +139,20 @@ def _models(subject: Subject, summary: Document, leads: dict[str, Interval]) -> 
         "in ensemble",
     ]
     rows = [header]
+    members = subject.result.recipe.members
     for trial, found in zip(subject.leaders, describe(subject.ledger, subject.leaders), strict=True):
-        model, lead = totals[trial.model], leads.get(trial.model)
-        weight = sum(
-            w for t, w in subject.result.recipe.members.items() if subject.ledger.trials[t].model == trial.model
-        )
-        behind = f"{number(lead.score)} ± {number(lead.high - lead.score)}" if lead else ""
-        costs = [f"{trial.seconds:.2f}", f"{sum(model['trials'].values()):,}", f"{model['seconds']:,.1f}"]
+        model = totals[trial.model]
+        weight = sum(w for member, w in members.items() if subject.ledger.trials[member].model == trial.model)
         rows.append(
             [
                 trial.name,
                 number(trial.score),
                 number(trial.train_score),
                 found["fit"] or "",
-                behind,
-                *costs,
+                _spell_lead(leads.get(trial.model)),
+                f"{trial.seconds:.2f}",
+                f"{sum(model['trials'].values()):,}",
+                f"{model['seconds']:,.1f}",
                 f"{weight:.0%}",
             ]
         )
@@ -186,21 +201,24 @@ def _training(subject: Subject, request: Request) -> Section:
 
 
 def _predictions(subject: Subject) -> Section:
-    rows, predicted, labels = subject.rows, subject.predictions, subject.schema.labels
+    rows = subject.rows
+    predicted = subject.predictions
+    labels = subject.schema.labels
+    whose = "the ensemble" if subject.choice == "ensemble" else subject.trial.name
+    note = f"Of {whose}, each row by models that did not train on it."
     if labels:
         drawn = [charts.confusion("Confusion", rows.y, subject.recipe.decided(predicted).argmax(1), labels)]
         drawn += [charts.roc("ROC", rows, predicted, labels), charts.calibration("Calibration", rows, predicted)]
+        if subject.recipe.why_no_labels:
+            note += " It gives no labels, so Confusion takes the likeliest class."
+        if len(labels) > charts.MAX_CLASSES:
+            note += f" Confusion shows the {charts.MAX_CLASSES} commonest classes."
     else:
-        actual, predicted = subject.scorer.to_original(rows.y), subject.scorer.to_original(predicted)
+        actual = subject.scorer.to_original(rows.y)
+        predicted = subject.scorer.to_original(predicted)
         drawn = [charts.scatter("Predicted against actual", actual, predicted, ("actual", "predicted"), 1)]
         drawn.append(charts.scatter("Residuals", predicted, actual - predicted, ("predicted", "actual - predicted"), 0))
-    whose = "the ensemble" if subject.choice == "ensemble" else subject.trial.name
-    note = f"Of {whose}, each row by models that did not train on it."
-    return Section(
-        "Predictions",
-        note + f" Confusion shows the {charts.MAX_CLASSES} commonest classes." * (len(labels) > charts.MAX_CLASSES),
-        drawn,
-    )
+    return Section("Predictions", note, drawn)
 
 
 def _importance(subject: Subject, importances: dict[str, insight.Importance]) -> Section:
@@ -213,6 +231,8 @@ def _importance(subject: Subject, importances: dict[str, insight.Importance]) ->
         "Averaged over the folds. Gain is the training loss that a column's splits removed. Permutation is the rise in "
         "validation loss when the column is shuffled. Columns that carry the same information share their importance."
     )
+    if subject.table.forward:
+        note += " In time, permutation uses the last fold's model, which did not train on the newest period."
     return Section("Feature importance", note, drawn)
 
 
@@ -225,24 +245,30 @@ def _importance_table(subject: Subject, importances: dict[str, insight.Importanc
 
 
 def _coefficients(subject: Subject, name: str, terms: dict[str, Any]) -> Section:
-    trial, labels = next(trial for trial in subject.leaders if trial.name == name), subject.schema.labels
+    trial = next(trial for trial in subject.leaders if trial.name == name)
+    labels = subject.schema.labels
     outputs = list(labels[-1:] if len(labels) == 2 else labels[:10]) or ["coefficient"]
-    shown = (
-        list(terms) if len(terms) <= _MAX_TERMS else sorted(terms, key=lambda t: -np.abs(terms[t]).max())[:_MAX_TERMS]
-    )
-    logged = (
-        subject.schema.transform != "none" or pipeline.read_label(subject.files.checkpoint(trial)).transform != "none"
-    )
-    unit = "log odds" if labels else "the log of the target" if logged else "the target"
-    note = f"The mean over the folds, as changes in {unit}"
+    label = pipeline.read_label(subject.files.checkpoint(trial))
+    logged = subject.schema.transform != "none" or label.transform != "none"
+    unit = "the log of the target" if logged else "the target"
+    note = "Of the refitted model" if label.refitted else "The mean over the folds"
+    note += f", as changes in {'log odds' if labels else unit}"
     note += " per robust standard deviation." if trial.params["scaling"] == "robust" else " per unit of each column."
-    note += f" These are the {_MAX_TERMS} largest of {len(terms):,}." * (len(terms) > _MAX_TERMS)
+    if any(column.levels for column in subject.schema.used):
+        note += " Rare levels are left out, since they may name people."
+    shown = list(terms)
+    if len(terms) > _MAX_TERMS:
+        shown = sorted(terms, key=lambda term: -np.abs(terms[term]).max())[:_MAX_TERMS]
+        note += f" These are the {_MAX_TERMS} largest of {len(terms):,}."
     rows = [[term, *map(number, terms[term][: len(outputs)])] for term in shown]
     return Section(f"Coefficients of {name}", note, table=[["term", *outputs], *rows])
 
 
 def _parameters(subject: Subject) -> list[list[str]]:
-    values = {
-        name: number(v) if isinstance(v, float) else str(v) for name, v in subject.trial.params.items() if v != ""
-    }
-    return [["parameter", "value"], *map(list, values.items())]
+    rows = [["parameter", "value"]]
+    for name, value in subject.trial.params.items():
+        if isinstance(value, float) and not value.is_integer():  # 1.0 keeps its point, since 1 may mean something else
+            rows.append([name, number(value)])
+        elif value != "":
+            rows.append([name, str(value)])
+    return rows

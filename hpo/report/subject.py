@@ -18,12 +18,17 @@ from trainers.watch import Array
 
 class Subject:
     def __init__(self, ledger: Ledger, choice: str) -> None:
-        self.ledger, self.files, self.choice = ledger, (files := Files(ledger)), choice
+        files = Files(ledger)
+        self.ledger = ledger
+        self.files = files
+        self.choice = choice
         self.trial = find_trial(ledger, "best" if choice == "ensemble" else choice)  # the one whose training is shown
-        self.table, self.schema, self.scorer = files.table, files.schema, files.scorer
+        self.table = files.table
+        self.schema = files.schema
+        self.scorer = files.scorer
         self.result: Result = ledger.result or conclude(ledger, files)
         self.recipe = self.result.recipe if choice == "ensemble" else choose_recipe(ledger, files, choice)
-        self.rows = self.table.rows[self.table.validated]
+        self.rows = self.table.validated_rows
 
     @cached_property
     def leaders(self) -> list[Trial]:
@@ -44,14 +49,19 @@ class Subject:
         return lead(self.scorer, self.rows[judged], first, second)
 
     def out_of_fold(self) -> pa.Table:
-        table, schema, rows = self.table, self.schema, self.table.validated
+        """Return each validated row with its predictions. `predicted` is left out where the model gives no labels."""
+        table = self.table
+        schema = self.schema
+        rows = table.validated
         columns: list[tuple[str, object]] = [("row", table.row_numbers[rows])]
         if schema.id:
             columns.append((schema.id, unpack_ids(table.ids).take(rows)))
-        columns.append(("fold", table.out_of_fold([np.full(len(f.valid), k) for k, f in enumerate(table.folds)])))
+        columns.append(("fold", table.validated_folds))
         if schema.labels:
-            labels, chosen = pa.array(schema.labels), self.recipe.decided(self.predictions).argmax(1)
-            columns += [(schema.target, labels.take(self.rows.y)), ("predicted", labels.take(chosen))]
+            labels = pa.array(schema.labels)
+            columns.append((schema.target, labels.take(self.rows.y)))
+            if not self.recipe.why_no_labels:
+                columns.append(("predicted", labels.take(self.recipe.labels(self.predictions))))
             columns += [(f"p({label})", p) for label, p in zip(schema.labels, self.predictions.T, strict=True)]
         else:
             actual = self.scorer.to_original(self.rows.y)

@@ -108,3 +108,50 @@ def test_each_validation_method_goes_through_run_report_and_predict(validation, 
     assert score == pytest.approx(np.mean([np.average(part.e, weights=part.w) ** 0.5 for part in folds]))
     place.call("predict", "s", "t.csv", "-o", "out.csv")
     assert np.corrcoef(pd.read_csv(place.folder / "out.csv").y, frame.y)[0, 1] > 0.85
+
+
+def test_in_time_with_a_huge_unit_coefficients_are_the_users_and_rare_levels_stay_private(place):
+    rng = np.random.default_rng(0)
+    n = 600
+    frame = pd.DataFrame({"t": np.arange(n), "a": rng.normal(size=n), "colour": rng.choice(["red", "blue"], n)})
+    frame["email"] = [f"person{i}@example.org" for i in rng.integers(100, size=n)]
+    frame["late"] = rng.normal(size=n) * (frame.t >= 500)  # only the refit can learn it
+    frame["y"] = 1e300 * (7 + 3 * frame.a + frame.late + 0.1 * rng.normal(size=n))
+    sweep = place.sweep_file(
+        data={"categorical": ["email"], "drop": ["t"]},
+        validation={"method": "time", "column": "t"},
+        models=["linear", "tree"],
+        search={"method": "grid"},
+    )
+    frame.to_csv(place.folder / "t.csv", index=False)
+    summary = place.json("run", sweep)
+    assert 0 < summary["estimate"]["low"] < summary["estimate"]["high"] < summary["baseline"] < 4e300
+    printed = place.call("report", "s", "--importances", "i.csv", "--json")
+    terms = json.loads(printed)["coefficients"]
+    assert terms["a"] == [pytest.approx(3e300, rel=0.02)]
+    assert terms["late"] == [pytest.approx(1e300, rel=0.1)]
+    assert terms["(intercept)"] == [pytest.approx(7e300, rel=0.02)]
+    assert "colour = red" in terms
+    assert "example.org" not in printed + (place.folder / "s.html").read_text()
+    # Permutation uses a model that did not train on the shuffled rows, and that one has never seen `late` vary.
+    assert pd.read_csv(place.folder / "i.csv", index_col="column").linear["late"] == 0
+
+
+def test_a_report_on_a_rare_class_claims_no_interval_and_tells_1_from_1_point_0(place):
+    own = {
+        "estimator": "sklearn.tree.DecisionTreeClassifier",
+        "space": {"max_features": [1, 0.5, 1.0], "max_depth": [1, 2]},
+    }
+    sweep = place.sweep_file(models={"linear": None, "own": own}, search={"method": "grid"}, metric="roc_auc")
+    frame = make_frame(n=150)
+    frame.assign(y=(frame.a.rank() > 147) * 1).to_csv(place.folder / "t.csv", index=False)
+    estimate = place.json("run", sweep)["estimate"]
+    assert (estimate["low"], estimate["high"]) == (None, None)
+    assert place.mlflow_runs(kind="sweep")[0].data.metrics == {"estimate/score": estimate["score"]}
+    logged = [run.data.params.get("max_features") for run in place.mlflow_runs()]
+    assert sorted(filter(None, logged)) == ["0.5", "0.5", "1", "1", "1.0", "1.0"]
+    assert {trial.params["max_features"] for trial in place.optuna_trials("own")} == {"1", "0.5", "1.0"}
+    report = json.loads(place.call("report", "s", "--model", "own/5", "--json"))
+    assert "no interval: a class has 3 of the 10" in report["answer"][0]
+    assert "cannot be told from noise" in report["answer"][1]
+    assert "<td>max_features</td><td>1.0</td>" in (place.folder / "s.html").read_text()
