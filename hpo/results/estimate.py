@@ -28,6 +28,7 @@ _MIN_ROWS, _MAX_ROWS = 5000, 30_000
 _N_GROUPS, _T_95 = 40, 2.023  # Student's t for 39 degrees of freedom
 _N_PERIODS = 10  # few and long, because neighbours in time have like errors
 _MIN_RANKED_ROWS = 10  # in a fold, for ranks within it to mean something
+_FEW_ROWS = 100  # of a class
 Statistic = Callable[[Array | slice], float]  # of some of the rows
 
 
@@ -172,11 +173,11 @@ def _effective_rows(scorer: Scorer, rows: Rows, score: float, error: float) -> f
     """Return how many independent trials would give a share with this standard error."""
     n_independent = len(rows.y if rows.units is None else np.unique(rows.units))
     n_effective = score * (1 - score) / error**2 if error > 1e-12 and 0 < score < 1 else n_independent
-    if scorer.metric.by_class:
+    counts = np.bincount(rows.y)
+    counts = counts[counts > 0]
+    if scorer.metric.by_class and counts.min() < _FEW_ROWS:
         # A class's few rows may all happen to be easy, and then show no error to measure. Its share of the score
         # is still known no better than from that many trials.
-        counts = np.bincount(rows.y)
-        counts = counts[counts > 0]
         n_effective = min(n_effective, len(counts) ** 2 / (1 / counts).sum())
     return float(n_effective)
 
