@@ -21,6 +21,7 @@ MLFLOW_ENVIRONMENT = {
 }
 TRAINING_VIEW = "?workflowType=machine_learning"  # otherwise the UI opens on its tracing pages
 DEFAULT_HOME = Path("mlruns")
+ARTIFACTS = "artifacts"  # the folder in a home that holds MLflow's files
 MLFLOW_PORT = 5000
 DASHBOARD_PORT = 8080
 _DEFAULT_GRACE = 30
@@ -83,6 +84,25 @@ class Settings:
     def tracking_server(self) -> str | None:
         """The MLflow server's address without credentials, if there is one."""
         return re.sub(r"://.*@", "://", self.tracking).rstrip("/") if self.tracking.startswith("http") else None
+
+    @property
+    def tracking_name(self) -> str:
+        """Names the MLflow without credentials. A home's own has the same name wherever the home is."""
+        if sqlite_path(self.tracking) == self.home / "mlflow.db":
+            return "home"
+        return self.tracking_server or _database(self.tracking)
+
+    @property
+    def uses_only_home(self) -> bool:
+        """Whether both databases are the home's own files."""
+        return self.tracking_name == "home" and sqlite_path(self.storage) == self.home / "optuna.db"
+
+    @property
+    def artifact_roots(self) -> list[Path]:
+        """The folders that hold MLflow's files for this home, and for the home whose `mlflow.db` is in use."""
+        database = sqlite_path(self.tracking)
+        homes = [database.parent, self.home] if database else [self.home]
+        return [home / ARTIFACTS for home in dict.fromkeys(homes)]
 
     def run_url(self, experiment_id: str, run_id: str) -> str:
         base = os.environ.get("HPO_MLFLOW_UI") or self.tracking_server or f"http://127.0.0.1:{MLFLOW_PORT}"

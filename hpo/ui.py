@@ -11,10 +11,13 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 
 from hpo.errors import HpoError
 from hpo.redaction import redact
-from hpo.settings import MLFLOW_ENVIRONMENT, TRAINING_VIEW, Settings
+from hpo.settings import ARTIFACTS, MLFLOW_ENVIRONMENT, TRAINING_VIEW, Settings, sqlite_path
+from hpo.stores import relocation, sqlite_files
 
 HOST = "127.0.0.1"
 _START_SECONDS = 90
@@ -33,25 +36,31 @@ def free_port(wanted: int, taken: int = 0) -> int:
 
 @contextmanager
 def _server(name: str, arguments: Sequence[str], environment: dict[str, str]) -> Iterator[Callable[[], None]]:
-    """Yields a check that raises if the server has ended."""
+    """Run a Python module as a server that ends with this process. Yield a check that raises if it has ended."""
     with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
-            [sys.executable, "-m", *arguments], env=os.environ | environment, cwd=folder,
-            stdout=log, stderr=log, start_new_session=True,
-        )  # fmt: skip
+            [sys.executable, "-m", "hpo.tether", sys.executable, "-m", *arguments],
+            env=os.environ | environment,
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
 
         def check() -> None:
             if process.poll() is not None:
                 log.seek(0)
                 raise HpoError(f"{name} stopped:\n{redact(log.read())[-2000:]}")
 
-        try:
-            yield check
-        finally:
-            for stop in (signal.SIGTERM, signal.SIGKILL):  # MLflow's server is a group of processes
-                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                    os.killpg(process.pid, stop)
-                    process.wait(5)
+        with process:
+            try:
+                yield check
+            finally:
+                for stop in (signal.SIGTERM, signal.SIGKILL):  # MLflow's server is a group of processes
+                    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                        os.killpg(process.pid, stop)
+                        process.wait(5)
 
 
 def _answers(url: str) -> bool:
@@ -60,6 +69,20 @@ def _answers(url: str) -> bool:
     except OSError as error:
         return isinstance(error, urllib.error.HTTPError)
     return True
+
+
+def _servable(settings: Settings, scratch: Path) -> Settings:
+    """Return the stores to serve. Both servers write as they start, so a read-only database is copied to `scratch`."""
+    storage = sqlite_path(settings.storage)
+    tracking = sqlite_path(settings.tracking)
+    relocation.follow_home(settings)
+    if tracking and tracking.exists() and sqlite_files.is_read_only(tracking):
+        copy = relocation.relocated_snapshot(settings, tracking, scratch / "mlflow")
+        settings = replace(settings, tracking=f"sqlite:///{copy}")
+    if storage and sqlite_files.is_read_only(storage):
+        copy = sqlite_files.snapshot(storage, scratch / "optuna")
+        settings = replace(settings, storage=f"sqlite:///{copy}")
+    return settings
 
 
 def serve(
@@ -75,6 +98,7 @@ def serve(
     dashboard_port = free_port(dashboard_port, mlflow_port)
     local = {"optuna": f"http://{HOST}:{dashboard_port}"}
     with ExitStack() as stack:
+        settings = _servable(settings, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         arguments = ["hpo.dashboard", HOST, str(dashboard_port)]
         checks = [stack.enter_context(_server("The Optuna dashboard", arguments, {"OPTUNA_STORAGE": settings.storage}))]
         if not settings.tracking_server:
@@ -82,16 +106,18 @@ def serve(
             # URLs go in the environment, where other users cannot read their passwords.
             environment = MLFLOW_ENVIRONMENT | {
                 "MLFLOW_BACKEND_STORE_URI": settings.tracking,
-                "MLFLOW_ARTIFACTS_DESTINATION": str(settings.home / "artifacts"),
+                "MLFLOW_ARTIFACTS_DESTINATION": str(settings.home / ARTIFACTS),
                 "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # its jobs take 11 processes and 1.5 GB
             }
             arguments = ["mlflow", "server", "--host", HOST, "--port", str(mlflow_port), "--workers", "1"]
             checks.append(stack.enter_context(_server("MLflow", arguments, environment)))
-        give_up, announced = time.time() + _START_SECONDS, False
+        give_up = time.time() + _START_SECONDS
+        announced = False
         while True:
             for check in checks:
                 check()
-            if not announced and (announced := all(map(_answers, local.values()))):
+            if not announced and all(map(_answers, local.values())):
+                announced = True
                 mlflow = local.get("mlflow") or settings.tracking_server
                 announce({"mlflow": f"{mlflow}/#/experiments{page}{TRAINING_VIEW}", "optuna": local["optuna"]})
             if not announced and time.time() > give_up:

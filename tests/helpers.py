@@ -17,6 +17,7 @@ import optuna
 import pandas as pd
 from typer.testing import CliRunner
 
+from hpo.api.sweeps import SweepResult
 from hpo.cli import app
 from hpo.data.prepare import prepare
 from hpo.metrics import Scorer
@@ -126,11 +127,11 @@ class Place:
         home = self.folder / self.env.get("HPO_HOME", "mlruns")
         return Settings.resolve(home, self.env.get("OPTUNA_STORAGE"), self.env.get("MLFLOW_TRACKING_URI"))
 
-    def start(self, *arguments, **env):
+    def start(self, *arguments, program=("-m", "hpo"), **env):
         log = self.folder / f"stderr-{len(self.started)}.txt"
         with log.open("w") as file:
             process = subprocess.Popen(
-                [sys.executable, "-m", "hpo", *map(str, arguments)], cwd=self.folder, text=True,
+                [sys.executable, *program, *map(str, arguments)], cwd=self.folder, text=True,
                 env=os.environ | self.env | env, stdout=subprocess.PIPE, stderr=file,
             )  # fmt: skip
         process.said = log.read_text
@@ -165,6 +166,7 @@ class Place:
             capture_output=True,
             text=True,
             check=False,
+            timeout=300,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -175,13 +177,24 @@ class Place:
         (self.folder / "s.yaml").write_text(json.dumps(sweep | {"models": {"lightgbm": QUICK_LIGHTGBM}} | settings))
         return "s.yaml"
 
+    def copy(self, folder):
+        """Copy the whole place, as `cp -a` does."""
+        subprocess.run(["cp", "-a", self.folder, folder], check=True)
+        return Place(folder, dict(self.env))
+
+    def move(self, folder):
+        return Place(self.folder.rename(folder), dict(self.env))
+
+    def predict(self, name="s", model="ensemble"):
+        """Return a stored sweep's predictions for rows that it has not seen, through the Python API."""
+        return SweepResult(self.settings, name).predict(make_frame(n=20, seed=99), model).tolist()
+
     def ledger(self, name="s"):
         return Ledger(Database(self.settings), name).refresh()
 
     def wait_for(self, condition, name="s"):
         def look():
-            database = Database(self.settings)
-            return "trial_heartbeats" in database.tables() and condition(Ledger(database, name).refresh())
+            return condition(self.ledger(name))
 
         return until(look)
 

@@ -1,4 +1,4 @@
-"""Real PostgreSQL and MLflow servers on loopback."""
+"""Real PostgreSQL, MLflow and Optuna dashboard servers on loopback."""
 
 import itertools
 import os
@@ -7,12 +7,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from wsgiref.simple_server import WSGIRequestHandler, make_server
 
+import optuna
+import optuna_dashboard
 import psycopg
 import pytest
+import requests
 
 from hpo.settings import MLFLOW_ENVIRONMENT
 from tests.helpers import free_port, until
@@ -68,18 +73,20 @@ def answers(url):
 
 
 class MlflowServer:
-    def __init__(self, folder, backend):
-        self.url, self._folder, self._backend = f"http://127.0.0.1:{free_port()}", folder, backend
+    def __init__(self, folder, backend, options=("--artifacts-destination", "artifacts")):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._folder = folder
+        self._options = ["--workers", "1", "--backend-store-uri", backend, *options]
 
     def start(self):
-        command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", self.url.split(":")[-1]]
-        command += ["--workers", "1", "--backend-store-uri", self._backend, "--artifacts-destination", "artifacts"]
+        command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         env = os.environ | MLFLOW_ENVIRONMENT | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         quiet = subprocess.DEVNULL
         self._process = subprocess.Popen(
-            command, cwd=self._folder, env=env, start_new_session=True, stdout=quiet, stderr=quiet
+            command + self._options, cwd=self._folder, env=env, start_new_session=True, stdout=quiet, stderr=quiet
         )
-        until(lambda: answers(f"{self.url}/health"))
+        until(lambda: answers(f"{self.url}/health"), 180)
         return self
 
     def signal(self, number):
@@ -88,3 +95,34 @@ class MlflowServer:
     def stop(self):
         self.signal(signal.SIGKILL)
         self._process.wait()
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(application, tls=None):
+    """Serve a WSGI application from a thread, and yield its URL. `tls` is an SSL context."""
+    with make_server("127.0.0.1", 0, application, handler_class=_QuietHandler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def edit_in_dashboard(place, study, rename_to=None):
+    """Delete or rename a study with the requests that the dashboard's buttons send."""
+    storage = optuna.storages.RDBStorage(place.settings.storage)
+    with serving(optuna_dashboard.wsgi(storage)) as url:
+        address = f"{url}/api/studies/{storage.get_study_id_from_name(study)}"
+        if rename_to:
+            response = requests.post(f"{address}/rename", json={"study_name": rename_to}, timeout=60)
+        else:
+            response = requests.delete(address, json={}, timeout=60)
+    storage.engine.dispose()
+    response.raise_for_status()

@@ -83,8 +83,9 @@ def delete(
 ) -> None:
     """Remove a sweep from Optuna and MLflow, and free its name."""
     from hpo.cli import display
+    from hpo.stores.cleanup import delete_sweep, open_for_deletion
 
-    ledger = open_sweep(settings, sweep)
+    ledger = open_for_deletion(settings, sweep)
     if not yes:
         print(
             f"Delete {sweep!r}, with its {len(ledger.trials):,} trials and its models? [y/N] ",
@@ -95,10 +96,10 @@ def delete(
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise InputError("Nothing was deleted. Answer y, or give --yes.")
 
-    from hpo.stores.cleanup import delete_sweep
-
     kept = delete_sweep(ledger.refresh())
-    text = f"Deleted {sweep}." + f" Its registered models stay: {', '.join(kept)}." * bool(kept)
+    text = f"Deleted {sweep}."
+    if kept:
+        text += f" Its registered models stay: {', '.join(kept)}."
     display.show({"sweep": sweep, "registered": kept}, lambda _: text, as_json)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hpo.cli.options import Choice, Flags, Json, Name, complete_sweep, file_format, stores, with_options
-from hpo.errors import InputError, hint
+from hpo.errors import InputError
 from hpo.settings import DASHBOARD_PORT, MLFLOW_PORT, Settings
 
 if TYPE_CHECKING:
@@ -19,12 +19,15 @@ ModelFilter = Annotated[str | None, typer.Option(help="Only this model's trials.
 
 
 def open_sweep(settings: Settings, name: str, model: str | None = None) -> "Ledger":
+    """Return a stored sweep. With `model`, it must have a study of that model."""
     from hpo.stores.database import Database
     from hpo.stores.ledger import Ledger
 
     ledger = Ledger.open(Database(settings), name)
-    if model is not None and model not in ledger.studies:
-        raise InputError(f"{name!r} has no model {model!r}. {hint(model, ledger.studies)}")
+    if model is not None:
+        from hpo.results.summary import require_study
+
+        require_study(ledger, model)
     return ledger
 
 
@@ -54,7 +57,7 @@ def status(
 
     ledger = open_sweep(settings, sweep)
     with views.Progress() as progress:
-        while watch and not (ledger.clock.concluded and not ledger.unpublished()):
+        while watch and (ledger.unpublished() or not ledger.clock.concluded):
             progress.update(ledger)
             time.sleep(1)
             ledger.refresh()
@@ -150,11 +153,19 @@ def ui(
     """Start the MLflow UI and the Optuna dashboard on 127.0.0.1."""
     from hpo.cli import display
     from hpo.stores.database import Database
-    from hpo.stores.ledger import sweep_names
+    from hpo.stores.ledger import Ledger, sweep_names
     from hpo.ui import serve
 
-    if not (names := sweep_names(Database(settings))):
+    database = Database(settings)
+    names = sweep_names(database)
+    if not names:
         raise InputError(f"There are no sweeps in {settings.home} yet. Start one with `hpo run`.")
+    if database.read_only:
+        display.say("The home is read-only, so the UIs show a copy of its databases as they are now.")
+    else:
+        for ledger in (Ledger(database, name).refresh() for name in names):
+            if not ledger.workers:
+                ledger.upgrade()  # a sweep in format 1 would not survive the dashboard's buttons
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 

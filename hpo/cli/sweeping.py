@@ -80,11 +80,14 @@ def submit(source: Source, *, flags: Flags, as_json: Json = False, form: Flags, 
     from hpo.cli import display, views
     from hpo.results.summary import summarise
     from hpo.work import submit as submitting
+    from hpo.work.connect import check_artifacts, connect
 
     prepared, trust = _prepare(source, flags, form)
     settings = settings.trusting(trust)
     views.introduce(prepared)
-    ledger = submitting.submit(submitting.connect(settings), prepared, None)
+    database = connect(settings)
+    check_artifacts(settings, prepared.spec.name, for_other_machines=True)
+    ledger = submitting.submit(database, prepared, None)
 
     from hpo.stores.tracker import publish
 
@@ -106,18 +109,19 @@ def worker(
     from hpo.work.crew import Crew
     from trainers import FAMILIES
 
-    taken, settings = split(models) or None, settings.trusting(Trust(closed=True))
+    taken = split(models) or None
+    settings = settings.trusting(Trust(closed=True))
     # With code allowed, any other name may be that of a user's own model.
     if not settings.trust.modules and (unknown := [model for model in taken or () if model not in FAMILIES]):
         raise InputError(f"--models: unknown model {unknown[0]!r}. {hint(unknown[0], FAMILIES)}")
     with Crew(workers, device, taken, settings.trust) as crew:
         from hpo.cli import display, views
+        from hpo.work.connect import connect
         from hpo.work.local import leaving_on_signals, require_model
-        from hpo.work.submit import connect
         from hpo.work.worker import Worker
 
         crew.find_gpus()
-        serving = Worker(connect(settings), crew, sweep, display.say)
+        serving = Worker(connect(settings, crew.publisher), crew, sweep, display.say)
         with leaving_on_signals(serving) as received:
             log = views.TrialLog(serving.name)
             display.say(

@@ -1,5 +1,7 @@
 """Turn a sweep's complete trials into the model that it delivers."""
 
+from collections import Counter
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from hpo.errors import InputError
@@ -7,10 +9,10 @@ from hpo.metrics import find_metric
 from hpo.results.blend import tune
 from hpo.results.estimate import build_ensemble, interval
 from hpo.results.recipe import Recipe
-from hpo.results.summary import find_trial
-from hpo.stores.files import Files
+from hpo.results.summary import describe_missing, find_trial
+from hpo.stores.files import Files, MissingFileError
 from hpo.stores.ledger import Ledger
-from hpo.stores.records import Result
+from hpo.stores.records import Result, Trial
 from trainers.watch import Array
 
 if TYPE_CHECKING:
@@ -20,13 +22,22 @@ _MAX_CANDIDATES, _MAX_CUSTOM_CANDIDATES = 100, 3  # of each model
 
 
 def conclude(ledger: Ledger, files: Files) -> Result:
-    """Needs at least one complete trial. Those whose files are still on another machine are left out."""
-    table, scorer = files.table, files.scorer
-    at_hand = [trial for trial in ledger.ranked() if trial.run_id or trial.owner == files.owner]
+    """Build the ensemble of a sweep that has a complete trial. Trials that are only on another machine are left out."""
+    table = files.table
+    scorer = files.scorer
+    at_hand = [trial for trial in ledger.ranked() if trial.run_id or files.holds(trial)]
     if not at_hand:
         raise InputError(f"No complete trial of {ledger.name!r} has reached MLflow yet.")
-    most, usable = _MAX_CUSTOM_CANDIDATES if scorer.custom else _MAX_CANDIDATES, [t for t in at_hand if not t.dropped]
-    candidates = [t.id for model in ledger.studies for t in [t for t in usable if t.model == model][:most]]
+    n_of_each = _MAX_CUSTOM_CANDIDATES if scorer.custom else _MAX_CANDIDATES
+    candidates: list[int] = []
+    for model in ledger.studies:
+        usable = (trial.id for trial in at_hand if trial.model == model and _has_files(files, trial))
+        candidates += islice(usable, n_of_each)
+    if not candidates:
+        raise InputError(
+            f"No complete trial of {ledger.name!r} still has its files. Check --home and --tracking-uri, "
+            "or run more trials."
+        )
 
     def crossfit(trial: int) -> Array:
         return files.predictions(ledger.trials[trial])["crossfit"]
@@ -35,7 +46,19 @@ def conclude(ledger: Ledger, files: Files) -> Result:
     test = None
     if len(table.test_y):
         test = interval(scorer, table.test_rows, recipe.decided(stored_blend(ledger, files, recipe, "test")))
-    return Result(n_complete=len(at_hand), recipe=recipe, estimate=estimate, test=test)
+    counts = Counter(trial.study for trial in at_hand)
+    return Result(n_complete=len(at_hand), counts=counts, recipe=recipe, estimate=estimate, test=test)
+
+
+def _has_files(files: Files, trial: Trial) -> bool:
+    """Return whether a trial can join an ensemble: neither `hpo gc` nor `mlflow gc` has removed its files."""
+    if trial.dropped or files.is_purged(trial):
+        return False
+    try:
+        files.predictions_path(trial)
+    except MissingFileError:
+        return False
+    return True
 
 
 def stored_blend(ledger: Ledger, files: Files, recipe: Recipe, name: str) -> Array:
@@ -44,8 +67,14 @@ def stored_blend(ledger: Ledger, files: Files, recipe: Recipe, name: str) -> Arr
 
 
 def choose_recipe(ledger: Ledger, files: Files, choice: str) -> Recipe:
-    """`choice` is `ensemble`, `best`, a model's name, or MODEL/NUMBER."""
+    """Return the recipe of `ensemble`, `best`, a model's best trial, or the trial MODEL/NUMBER."""
     if choice == "ensemble":
+        if ledger.result_lost_members and ledger.missing_studies:
+            raise InputError(
+                f"The ensemble of {ledger.name!r} is incomplete. {describe_missing(ledger)} "
+                f"`hpo stop {ledger.name}` builds a new one from the other trials, and running the sweep again "
+                "replaces what is missing."
+            )
         find_trial(ledger, "best")
         return (ledger.result or conclude(ledger, files)).recipe
     trial = find_trial(ledger, choice)

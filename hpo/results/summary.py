@@ -1,6 +1,5 @@
 """Sweeps and trials as plain documents. `--json` prints these, and the tables are drawn from them."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -34,8 +33,8 @@ def list_trials(ledger: Ledger, model: str | None = None) -> list[Trial]:
 
 
 def answer(summary: Document) -> str:
-    """What to expect of a sweep's model, in a line or two. Empty until it has its result."""
-    lines = []
+    """Say in a line or two what to expect of a sweep's model, and what the sweep has lost, if anything."""
+    lines = [_missing(summary["missing_studies"])] if summary["missing_studies"] else []
     if summary["estimate"]:
         size = len(summary["ensemble"])
         model = f"the ensemble of {size} trials" if size > 1 else summary["ensemble"][0]["trial"]
@@ -51,7 +50,11 @@ def _count(trials: Sequence[Trial]) -> dict[str, int]:
 
 
 def summarise(ledger: Ledger) -> Document:
-    sweep, clock, result, ranked = ledger.sweep, ledger.clock, ledger.result, ledger.ranked()
+    """Return the document that `hpo status --json` prints."""
+    sweep = ledger.sweep
+    clock = ledger.clock
+    result = ledger.result
+    ranked = ledger.ranked()
     members = sorted(result.recipe.members.items(), key=lambda member: -member[1]) if result else []
     models: list[Document] = []
     leaders = {found["model"]: found for found in describe(ledger, list({t.model: t for t in ranked[::-1]}.values()))}
@@ -82,8 +85,9 @@ def summarise(ledger: Ledger) -> Document:
         "test": result.test.model_dump() if result and result.test else None,
         "ensemble": [{"trial": ledger.trials[trial].name, "weight": weight} for trial, weight in members],
         "models": models,
+        "missing_studies": ledger.missing_studies,
         "budget": {"time": clock.seconds, "trials": sweep.spec.budget.trials},
-        "seconds_left": max(0.0, clock.deadline - time.time()) if clock.deadline and not clock.stopped else None,
+        "seconds_left": max(0.0, clock.deadline - ledger.now()) if clock.deadline and not clock.stopped else None,
         "stopped": clock.stopped,
         "workers": [
             {
@@ -97,14 +101,34 @@ def summarise(ledger: Ledger) -> Document:
     }
 
 
+def describe_missing(ledger: Ledger) -> str:
+    """Return a sentence that names the sweep's deleted studies."""
+    return _missing(ledger.missing_studies)
+
+
+def _missing(studies: Sequence[str]) -> str:
+    if len(studies) == 1:
+        return f"The study {studies[0]} is missing from Optuna, with its trials."
+    return f"The studies {', '.join(studies)} are missing from Optuna, with their trials."
+
+
 def find_trial(ledger: Ledger, choice: str) -> Trial:
+    """Return the complete trial named by `best`, MODEL or MODEL/NUMBER."""
     model, _, number = choice.partition("/")
-    if choice != "best" and model not in ledger.studies:
-        raise InputError(
-            f"{ledger.name!r} has no model {model!r}. {hint(model, ['ensemble', 'best', *ledger.studies])}"
-        )
-    ranked = [t for t in ledger.ranked(None if choice == "best" else model) if number in ("", str(t.number))]
-    if not ranked:
-        which = "" if choice == "best" else f" {choice}"
-        raise InputError(f"{ledger.name!r} has no complete trial{which}. `hpo trials {ledger.name}` lists its trials.")
-    return ranked[0]
+    if choice != "best":
+        require_study(ledger, model, ["ensemble", "best"])
+    ranked = ledger.ranked(None if choice == "best" else model)
+    matching = [trial for trial in ranked if number in ("", str(trial.number))]
+    if matching:
+        return matching[0]
+    which = "" if choice == "best" else f" {choice}"
+    advice = describe_missing(ledger) if ledger.missing_studies else f"`hpo trials {ledger.name}` lists its trials."
+    raise InputError(f"{ledger.name!r} has no complete trial{which}. {advice}")
+
+
+def require_study(ledger: Ledger, model: str, other_choices: Sequence[str] = ()) -> None:
+    """Raise unless the sweep has a study of this model."""
+    if f"{ledger.name}/{model}" in ledger.missing_studies:
+        raise InputError(describe_missing(ledger))
+    if model not in ledger.studies:
+        raise InputError(f"{ledger.name!r} has no model {model!r}. {hint(model, [*other_choices, *ledger.studies])}")

@@ -1,7 +1,6 @@
 """Share a sweep's budget between its studies."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
@@ -25,18 +24,31 @@ _MAX_ROWS = 8000
 
 class Planner:
     def __init__(self, ledger: Ledger, files: Files) -> None:
-        self._ledger, self._files, self.spec = ledger, files, ledger.sweep.spec
+        self._ledger = ledger
+        self._files = files
+        self.spec = ledger.sweep.spec
+        self.after_trial = ledger.clock.after_trial
+        self._generation = ledger.generation
+        self._n_observed = 0
         self.scorer = files.scorer
         self.shape = files.table.shape(files.schema.features, len(files.schema.labels))
         self.candidates = files.schema.candidates(self.spec.selection)
-        models = [model for model in dict.fromkeys([*FAMILIES, *self.spec.models]) if model in self.spec.models]
-        self.after_trial, self._n_observed = ledger.clock.after_trial, 0
+        in_order = dict.fromkeys([*FAMILIES, *self.spec.models])
+        models = [model for model in in_order if model in self.spec.models and model in ledger.studies]
         self.studies = {model: Study(self.spec, model, self.shape, self.after_trial) for model in models}
         self._n_validated = len(files.table.validated)
-        self._rows = slice(None, None, -(-self._n_validated // _MAX_ROWS))
+        self._rows = slice(None, None, math.ceil(self._n_validated / _MAX_ROWS))
         self._blender = Blender(self.scorer, files.table.rows[files.table.validated[self._rows]])
         self._errors: dict[int, Array] = {}
         self._weights: Counter[str] = Counter()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the sweep has changed in a way that `observe` cannot follow, so that it needs a new planner."""
+        ledger = self._ledger
+        resubmitted = ledger.sweep.spec != self.spec or ledger.clock.after_trial != self.after_trial
+        models = ledger.studies.keys() & self.spec.models.keys()
+        return resubmitted or ledger.generation != self._generation or models != self.studies.keys()
 
     def observe(self) -> None:
         changes, self._n_observed = self._ledger.changes[self._n_observed :], len(self._ledger.changes)
@@ -45,12 +57,12 @@ class Planner:
                 self.studies[trial.model].observe(trial)
 
     def seconds_left(self) -> float:
-        """For training. The rest of the budget is kept for the ensemble, the last uploads and the exit."""
+        """Return the time left for training. The rest is kept for the ensemble, the last uploads and the exit."""
         clock = self._ledger.clock
         if clock.seconds is None:
             return math.inf
         reserve = 0.6 + min(0.002 * clock.seconds, 2) + self._n_validated * 3e-6
-        return (clock.deadline - time.time() if clock.deadline else clock.seconds) - reserve
+        return (clock.deadline - self._ledger.now() if clock.deadline else clock.seconds) - reserve
 
     def open_studies(self) -> list[Study]:
         """Those that may start a trial now. None are left when the budget is spent."""
@@ -114,21 +126,21 @@ class Planner:
 
     def _weigh(self) -> None:
         """Blend the leaders whose predictions are on this machine. On other machines, others stand in."""
-        owner = self._files.owner
-        local = (islice((t for t in study.leaders if t.owner == owner), _N_BLENDED) for study in self.studies.values())
-        leaders = [trial for trials in local for trial in trials]
+        leaders = [
+            trial
+            for study in self.studies.values()
+            for trial in islice(filter(self._files.holds, study.leaders), _N_BLENDED)
+        ]
         if not leaders or {trial.id for trial in leaders} == set(self._errors):
             return
-        self._errors = {
-            t.id: self._errors[t.id]
-            if t.id in self._errors
-            else self._blender.errors(self._files.predictions(t)["crossfit"][self._rows])
-            for t in leaders
-        }
+        errors = {}
+        for trial in leaders:
+            if trial.id in self._errors:
+                errors[trial.id] = self._errors[trial.id]
+            else:
+                errors[trial.id] = self._blender.errors(self._files.predictions(trial)["crossfit"][self._rows])
+        self._errors = errors
+        weights = self._blender.weights(np.stack(list(errors.values())), 3 if self.scorer.custom else 12)
         self._weights = Counter()
-        for trial, weight in zip(
-            leaders,
-            self._blender.weights(np.stack([*self._errors.values()]), 3 if self.scorer.custom else 12),
-            strict=True,
-        ):
+        for trial, weight in zip(leaders, weights, strict=True):
             self._weights[trial.model] += weight

@@ -1,91 +1,198 @@
 """Drop a sweep's spare checkpoints, or the whole sweep."""
 
+import json
+import re
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from hpo.errors import InputError
 from hpo.results.conclude import choose_recipe
-from hpo.stores.client import MlflowClient, MlflowException, connected
+from hpo.settings import ARTIFACTS, Settings
+from hpo.stores import artifacts, experiments, trial_rows
+from hpo.stores.client import MlflowClient, MlflowException, checkpoint, connected, require_writable
+from hpo.stores.database import Database
+from hpo.stores.experiments import Experiment, Run
 from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
+from hpo.stores.records import KEY_PATTERN, Trial
 from hpo.stores.registry import RECIPE_TAG
 from hpo.work.trial import CHECKPOINT
 
 
 def refuse_if_running(ledger: Ledger) -> None:
+    """Raise if any worker is on the sweep."""
     if ledger.workers:
         raise InputError(f"Workers are running {ledger.name!r}. End it first with `hpo stop {ledger.name}`.")
 
 
-def _repository(client: MlflowClient, uri: str) -> Any:
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-    return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
-
-
-def _size(repository: Any, path: str) -> int:
-    entries = repository.list_artifacts(path)
-    return sum(_size(repository, entry.path) if entry.is_dir else entry.file_size for entry in entries)
-
-
 def collect_garbage(ledger: Ledger, n_leaders: int, *, dry_run: bool) -> tuple[int, int]:
-    """The number of checkpoints dropped, and their bytes. Each model's leaders and the ensemble's members stay."""
+    """Drop the checkpoints outside the ensemble and each model's leaders. Return their number and their bytes."""
     refuse_if_running(ledger)
-    files, n_dropped, n_bytes = Files(ledger), 0, 0
+    files = Files(ledger)
+    result = ledger.result
     kept = set(choose_recipe(ledger, files, "ensemble").members)
-    kept |= {trial.id for model in ledger.studies for trial in ledger.ranked(model)[:n_leaders]}
+    for model in ledger.studies:
+        kept |= {trial.id for trial in ledger.ranked(model)[:n_leaders]}
     spare = [trial for trial in ledger.ranked() if trial.run_id and (trial.dropped or trial.id not in kept)]
     if not spare:
         return 0, 0
-    with connected(ledger.database.settings) as client:
-        # An experiment's runs keep their files side by side, and asking for each run would take most of the time.
-        known = str(spare[0].run_id)
-        uri = client.get_run(known).info.artifact_uri
-        places = [_repository(client, uri.replace(known, str(trial.run_id))) for trial in spare]
+
+    settings = ledger.database.settings
+    if not dry_run:
+        ledger.database.require_writable()
+    with connected(settings) as client:
+        repositories = _trial_repositories(client, ledger, spare)
+        sizes = [artifacts.size(repository, CHECKPOINT) for repository in repositories]
         if not dry_run:
             with ledger.locked():  # first, so that nothing picks a trial whose files are half gone
                 refuse_if_running(ledger)
-                for trial in spare:
-                    ledger.write(trial.id, trial.model_copy(update={"dropped": True}))
-        for trial, repository in zip(spare, places, strict=True):
-            size = _size(repository, CHECKPOINT)
-            n_dropped, n_bytes = n_dropped + (size > 0), n_bytes + size
-            if size and not dry_run:
-                repository.delete_artifacts(CHECKPOINT)
-                shutil.rmtree(files.fetched_checkpoint(trial), ignore_errors=True)
-    return n_dropped, n_bytes
+                if ledger.result != result:
+                    raise InputError(f"The ensemble of {ledger.name!r} has just changed. Run `hpo gc` again.")
+                ledger.drop(trial for trial in spare if trial.id in ledger.trials)
+            for repository, size in zip(repositories, sizes, strict=True):
+                if size:
+                    repository.delete_artifacts(CHECKPOINT)
+            files.clear_fetched()
+    return sum(size > 0 for size in sizes), sum(sizes)
 
 
-def _runs(client: MlflowClient, experiment: str, key: str) -> Iterator[Any]:
-    """The sweep's runs, for as long as the caller keeps deleting them."""
-    while found := client.search_runs([experiment], f"tags.`hpo.key` LIKE '{key}/%'"):
-        yield from found
+def _trial_repositories(client: MlflowClient, ledger: Ledger, trials: list[Trial]) -> list[artifacts.Repository]:
+    experiment = experiments.recorded_experiment(client, ledger)
+    if experiment is None:
+        return []
+    # An experiment's runs keep their files side by side, and asking for each run would take most of the time.
+    uris = [f"{experiment.artifact_location}/{trial.run_id}/{ARTIFACTS}" for trial in trials]
+    return [artifacts.deletable_repository(ledger, uri) for uri in uris]
+
+
+def open_for_deletion(settings: Settings, name: str) -> Ledger:
+    """Return the sweep of this name, or an empty ledger if only remains of one are left.
+
+    A sweep in format 1 leaves remains when its first study is deleted in the dashboard.
+    """
+    ledger = Ledger(Database(settings), name).refresh()
+    if ledger.exists or ledger.orphaned_studies() or _keys_in_home(ledger):
+        return ledger
+    return Ledger.open(ledger.database, name)  # which says that there is none
 
 
 def delete_sweep(ledger: Ledger) -> list[str]:
-    """Others' runs in its experiment stay, and so do models that were registered. Returns those models' URIs."""
+    """Delete a sweep and the remains of earlier ones of its name. Return the URIs of its registered models.
+
+    Those models stay, and so do other people's runs in its experiment.
+    """
     refuse_if_running(ledger)
-    key, registered, root = ledger.sweep.key, [], Files(ledger).root
-    if runs := ledger.runs:
-        with connected(ledger.database.settings) as client:
-            client.get_run(runs.sweep)  # in another MLflow, the experiment's id would be some other experiment's
-            if client.get_experiment(runs.experiment).lifecycle_stage == "deleted":  # in the UI, which left its files
-                client.restore_experiment(runs.experiment)
-            versions = client.search_model_versions(f"run_id = '{runs.sweep}'")
-            registered = [f"models:/{version.name}/{version.version}" for version in versions]
-            for model in client.search_logged_models([runs.experiment], f"tags.`{RECIPE_TAG}` LIKE '{key}/%'"):
-                if not versions:
-                    _repository(client, model.artifact_location).delete_artifacts()
-                    client.delete_logged_model(model.model_id)
-            for run in _runs(client, runs.experiment, key):
-                with suppress(MlflowException):  # a server has no folder for a run without artifacts
-                    _repository(client, run.info.artifact_uri).delete_artifacts()
-                client.delete_run(run.info.run_id)
-            if not versions and not client.search_runs([runs.experiment], max_results=1):
-                client.rename_experiment(runs.experiment, f"{ledger.name} (deleted {key})")  # or it would hold the name
-                client.delete_experiment(runs.experiment)
-    ledger.delete_studies()
-    shutil.rmtree(root, ignore_errors=True)
+    settings = ledger.database.settings
+    ledger.database.require_writable()
+    require_writable(settings)
+    keys = _keys_in_home(ledger)
+    if ledger.exists:
+        keys.add(ledger.sweep.key)
+    registered = []
+    with connected(settings) as client:
+        places = _places(client, ledger, keys)
+        for key, experiment in places.items():
+            registered += _delete_from_mlflow(client, ledger, experiment, key)
+    checkpoint(settings)
+    for key in {*keys, *places}:
+        shutil.rmtree(Files(ledger, key).root, ignore_errors=True)
+    ledger.delete()
     return registered
+
+
+def _keys_in_home(ledger: Ledger) -> set[str]:
+    """Return the keys of the sweeps of this name whose files are in the home, if both databases are the home's own.
+
+    With another database in use, those files may belong to a sweep that is alive in the home's.
+    """
+    settings = ledger.database.settings
+    if not settings.uses_only_home or "/" in ledger.name or ledger.name.startswith("."):
+        return set()
+    descriptions = (settings.home / ARTIFACTS / ledger.name).glob(f"*/{ARTIFACTS}/sweep.json")
+    keys = {str(json.loads(path.read_text("utf-8")).get("key")) for path in descriptions}
+    return {key for key in keys if re.fullmatch(KEY_PATTERN, key)}
+
+
+def _places(client: MlflowClient, ledger: Ledger, keys: set[str]) -> dict[str, Experiment]:
+    """Return the experiment of each sweep that is to be deleted, by the sweep's key."""
+    places = {}
+    if ledger.exists and (experiment := experiments.recorded_experiment(client, ledger)):
+        places[ledger.sweep.key] = experiment
+    for run in _runs_of_orphans(client, ledger):
+        key = run.data.tags.get(experiments.RUN_KEY_TAG, "").partition("/")[0]
+        if re.fullmatch(KEY_PATTERN, key):
+            places[key] = client.get_experiment(run.info.experiment_id)
+    # A publisher may have been stopped after it uploaded the table, and before it recorded where.
+    for key in keys - places.keys():
+        for experiment in _candidates(client, ledger, key):
+            if experiment.tags.get(experiments.OWNER_TAG) == key or any(experiments.all_runs(client, experiment, key)):
+                places[key] = experiment
+    return places
+
+
+def _candidates(client: MlflowClient, ledger: Ledger, key: str) -> list[Experiment]:
+    """Return the experiments that may hold the runs of a sweep that has no record of them."""
+    tagged = client.search_experiments(experiments.ALL, filter_string=f"tags.`{experiments.OWNER_TAG}` = '{key}'")
+    if ledger.database.settings.tracking_name == "home":
+        return list(tagged or client.search_experiments(experiments.ALL))
+    named = client.get_experiment_by_name(ledger.name)
+    return [*tagged, named] if named else list(tagged)
+
+
+def _runs_of_orphans(client: MlflowClient, ledger: Ledger) -> list[Run]:
+    """Return one run of each study that has outlived its sweep."""
+    runs = []
+    for study_row in ledger.orphaned_studies():
+        with ledger.database.transaction() as connection:
+            records = [json.loads(trial.text) for trial in trial_rows.read_after(connection, study_row, 0)]
+        run_id = next((record["run_id"] for record in records if record.get("run_id")), None)
+        if run_id and (run := experiments.find_run(client, run_id)):
+            runs.append(run)
+    return runs
+
+
+def _delete_from_mlflow(client: MlflowClient, ledger: Ledger, experiment: Experiment, key: str) -> list[str]:
+    """Delete one sweep's runs and models, with their files. Return the URIs of its registered models."""
+    experiment = client.get_experiment(experiment.experiment_id)  # deleting an earlier sweep may have changed it
+    is_own = experiments.is_own(client, experiment, key)
+    # Deleting a run in the UI only hides it, and leaves its files.
+    runs = list(experiments.all_runs(client, experiment, f"{key}/"))
+    sweep_runs = [run.info.run_id for run in runs if experiments.has_key(run, f"{key}/sweep")]
+    versions = [version for run_id in sweep_runs for version in client.search_model_versions(f"run_id = '{run_id}'")]
+    models = [] if versions else _model_ids(client, experiment, key, sweep_runs)
+
+    uris = [run.info.artifact_uri for run in runs]
+    uris += [f"{experiment.artifact_location}/models/{model}/{ARTIFACTS}" for model in models]
+    repositories = [artifacts.deletable_repository(ledger, uri) for uri in uris]
+    for repository in repositories:
+        if repository.list_artifacts():
+            repository.delete_artifacts()
+    for model in models:
+        with suppress(MlflowException):  # it has been deleted in the UI
+            client.delete_logged_model(model)
+    for run in runs:
+        if not experiments.is_deleted(run.info):
+            client.delete_run(run.info.run_id)
+
+    if is_own:
+        in_use = versions or client.search_runs([experiment.experiment_id], max_results=1)
+        if experiments.is_deleted(experiment) or not in_use:
+            experiments.retire(client, experiment, key)
+        else:
+            client.set_experiment_tag(experiment.experiment_id, experiments.OWNER_TAG, experiments.VACANT)
+    return [f"models:/{version.name}/{version.version}" for version in versions]
+
+
+def _model_ids(client: MlflowClient, experiment: Experiment, key: str, sweep_runs: list[str]) -> list[str]:
+    """Return the ids of the sweep's logged models. A search leaves out deleted ones, which their run still lists."""
+    try:
+        found = client.search_logged_models([experiment.experiment_id], f"tags.`{RECIPE_TAG}` LIKE '{key}/%'")
+    except MlflowException as error:
+        if error.error_code != "ENDPOINT_NOT_FOUND":
+            raise
+        return []  # a server older than MLflow 3 has none, and the table must still go
+    ids = {model.model_id for model in found}
+    for run_id in sweep_runs:
+        outputs = client.get_run(run_id).outputs
+        ids |= {output.model_id for output in (outputs.model_outputs if outputs else ())}
+    return sorted(ids)

@@ -1,19 +1,22 @@
 """The connection to MLflow. Only the commands' own processes import this: it sets MLflow's environment."""
 
+import atexit
 import os
+import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import chdir, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
 import sqlalchemy
 
-from hpo.errors import HpoError
+from hpo.errors import HpoError, InputError
 from hpo.redaction import redact
-from hpo.settings import MLFLOW_ENVIRONMENT, Settings, sqlite_path
-from hpo.stores.database import Database
+from hpo.settings import ARTIFACTS, MLFLOW_ENVIRONMENT, Settings, sqlite_path
+from hpo.stores import relocation, sqlite_files
+from hpo.stores.database import Database, read_only_error
 
 os.environ.update(MLFLOW_ENVIRONMENT)  # read when MLflow is imported
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
@@ -23,49 +26,75 @@ import mlflow
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-__all__ = ["MlflowClient", "MlflowException", "connected", "database", "download", "mlflow", "warm_up"]
+__all__ = [
+    "MlflowClient",
+    "MlflowException",
+    "checkpoint",
+    "connected",
+    "database",
+    "mlflow",
+    "require_writable",
+    "warm_up",
+]
 _SCRATCH = ".new-mlflow-"
 
 
 @contextmanager
 def connected(settings: Settings) -> Iterator[MlflowClient]:
+    """Yield MLflow's client, and report its errors as ours."""
     try:
         yield _connect(settings)
-    except (MlflowException, OSError, sqlite3.Error) as error:
+    except ImportError as error:
+        raise InputError(f"MLflow needs the package {error.name} to reach its files. Install it here.") from None
+    except (MlflowException, OSError, sqlite3.Error, sqlalchemy.exc.SQLAlchemyError) as error:
         raise HpoError(redact(f"Cannot use MLflow at {settings.tracking}: {error}")[:600]) from None
 
 
 @cache
 def _connect(settings: Settings) -> MlflowClient:
-    if not settings.tracking_server:
-        with database(settings).exclusive("mlflow schema"):
-            if (path := sqlite_path(settings.tracking)) and not path.exists():
-                _create_sqlite(path)
-            return MlflowClient(settings.tracking)
-    return MlflowClient(settings.tracking)
+    if settings.tracking_server:
+        return MlflowClient(settings.tracking)
+    path = sqlite_path(settings.tracking)
+    if path and sqlite_files.is_read_only(path):
+        scratch = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        return MlflowClient(f"sqlite:///{relocation.relocated_snapshot(settings, path, Path(scratch))}")
+    # This also fails at once on a database that cannot be opened, which MLflow would try again for two minutes.
+    relocation.follow_home(settings)
+    with database(settings).exclusive("mlflow schema"):
+        if path and not path.exists():
+            _create_sqlite(path)
+        return MlflowClient(settings.tracking)
 
 
 def _create_sqlite(path: Path) -> None:
-    """Under another name first: MLflow cannot recover from a half-made schema."""
+    """Make MLflow's database under another name first, since MLflow cannot recover from a half-made schema."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=_SCRATCH) as scratch:
-        new, here = Path(scratch, "mlflow.db"), Path.cwd()
-        os.chdir(scratch)  # MLflow makes ./mlruns as it starts
-        try:
+        new = Path(scratch, "mlflow.db")
+        with chdir(scratch):  # MLflow makes ./mlruns as it starts
             MlflowClient(f"sqlite:///{new}").search_experiments()
-        finally:
-            os.chdir(here)
-        with closing(sqlite3.connect(new)) as source, closing(sqlite3.connect(copy := new.with_name("copy"))) as target:
-            source.backup(target)
-            target.execute("UPDATE experiments SET artifact_location = ?", [(path.parent / "artifacts/0").as_uri()])
-            target.commit()
-            target.execute("PRAGMA journal_mode=WAL")
+        copy = sqlite_files.snapshot(new, Path(scratch, "copy"))
+        with closing(sqlite3.connect(copy)) as connection:
+            location = (path.parent / ARTIFACTS / "0").as_uri()
+            connection.execute("UPDATE experiments SET artifact_location = ?", [location])
+            connection.commit()
+            connection.execute("PRAGMA journal_mode=WAL")
         copy.rename(path)
 
 
-def download(settings: Settings, run_id: str, artifact: str, folder: Path) -> Path:
-    with connected(settings) as client:
-        return Path(client.download_artifacts(run_id, artifact, str(folder)))
+def require_writable(settings: Settings) -> None:
+    """Raise if MLflow's database is an SQLite file that cannot be changed."""
+    path = sqlite_path(settings.tracking)
+    if path and sqlite_files.is_read_only(path):
+        raise read_only_error(path)
+
+
+def checkpoint(settings: Settings) -> None:
+    """If MLflow's database is an SQLite file, make that one file whole, and leave it fit to be made read-only."""
+    if path := sqlite_path(settings.tracking):
+        sqlite_files.checkpoint(path)
+        sqlite_files.keep_log(path)
 
 
 @cache

@@ -9,7 +9,8 @@ from hpo.results.interval import Interval
 from hpo.results.recipe import Recipe
 from hpo.spec.types import Spec
 
-FORMAT = 1
+FORMAT = 2
+KEY_PATTERN = r"^[0-9a-f]+$"  # a sweep's key names a folder, so it must not be a path
 MAX_RETRIES = 2  # a configuration that kills its worker is tried three times in all
 State = Literal["complete", "pruned", "failed", "running", "waiting"]
 Fault = Literal["memory", "context", "death"]  # what befell a trial's card or its process
@@ -17,7 +18,7 @@ Fault = Literal["memory", "context", "death"]  # what befell a trial's card or i
 
 class Sweep(BaseModel, frozen=True):
     format: int = FORMAT
-    key: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # tells this sweep from an earlier one of the same name
+    key: Annotated[str, Field(pattern=KEY_PATTERN)]  # tells this sweep from an earlier one of the same name
     spec: Spec
     data_hash: str
     n_rows: int
@@ -34,11 +35,20 @@ class Sweep(BaseModel, frozen=True):
         return hashlib.sha256(self.spec.model_dump_json().encode()).hexdigest()
 
 
+class SweepIndex(BaseModel, frozen=True):
+    """The identities that a sweep has given out. None is ever given twice."""
+
+    position: float  # sweeps are listed in this order
+    studies: dict[str, str] = {}  # the key of each model's study
+    last_trial: int = 0  # the highest trial id so far
+    revision: int = 0  # goes up when published trials change, since readers otherwise never look at those again
+
+
 class Clock(BaseModel, frozen=True):
     """The latest `run` or `submit`."""
 
     seconds: float | None = None
-    deadline: float | None = None  # Unix time; a submitted sweep gets it with its first trial
+    deadline: float | None = None  # Unix time by the database's clock; a submitted sweep gets it with its first trial
     stopped: bool = False
     concluded: bool = False  # no trial is left to run, and the result is stored
     after_trial: int = 0  # failures up to this trial id belong to earlier runs
@@ -49,12 +59,16 @@ class Runs(BaseModel, frozen=True):
 
     experiment: str
     sweep: str
-    studies: dict[str, str]
+    studies: dict[str, str]  # each model's parent run
+    study_keys: dict[str, str]  # the key of the study that each of those runs stands for
     spec: str  # the digest of the spec last recorded there
+    tracking: str | None = None  # `Settings.tracking_name`; format 1 did not record it
 
 
 class Presence(BaseModel, frozen=True):
-    seen: float
+    """A worker's latest heartbeat."""
+
+    seen: float  # Unix time by the database's clock
     slots: int
     device: str
 
@@ -92,7 +106,8 @@ class Record(BaseModel, frozen=True):
 
 
 class Trial(Record, frozen=True):
-    id: int
+    id: int  # no other trial of the sweep ever has it, and later trials have higher ones
+    study: str = ""  # its study's key
     model: str
     number: int
     state: State
@@ -112,6 +127,7 @@ class Trial(Record, frozen=True):
 
 class Result(BaseModel, frozen=True):
     n_complete: int  # the trials it was chosen from
+    counts: dict[str, int] = {}  # the same by study key
     recipe: Recipe
     estimate: Interval | None
     test: Interval | None

@@ -13,6 +13,7 @@ from hpo.stores.files import Files
 from hpo.stores.ledger import Ledger
 from hpo.stores.records import Lease, Record, Trial
 from hpo.work.crew import Claim, Crew, Slot
+from hpo.work.libraries import missing_library
 from hpo.work.trial import Job, Outcome
 
 _OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
@@ -21,18 +22,26 @@ _LOADING_SECONDS = 5  # beyond budget.trial_time, in case the trial had to impor
 
 class Duty:
     def __init__(self, ledger: Ledger, worker: str, crew: Crew) -> None:
-        self.ledger, self.files, self._worker, self._crew = ledger, Files(ledger), worker, crew
+        self.ledger = ledger
+        self.files = Files(ledger)
+        self._worker = worker
+        self._crew = crew
+        self._missing_libraries: dict[str, str | None] = {}  # by family
         self._planner: Planner | None = None
         self.seconds_served = 0.0
 
     @property
     def planner(self) -> Planner:
-        """Up to date with the ledger. The first use fetches the table if this machine lacks it."""
-        current = self.ledger.sweep.spec, self.ledger.clock.after_trial
-        if self._planner is None or (self._planner.spec, self._planner.after_trial) != current:
+        """The planner, up to date with the ledger. The first use fetches the table if this machine lacks it."""
+        if self._planner is None or self._planner.is_outdated:
             self._planner = Planner(self.ledger, self.files)
         self._planner.observe()
         return self._planner
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the ledger's sweep is still this one, and has not been deleted or made anew."""
+        return self.ledger.exists and self.ledger.sweep.key == self.files.key
 
     @property
     def has_table(self) -> bool:
@@ -47,31 +56,61 @@ class Duty:
             if not self.files.trust.allows(m.path)
         }
 
+    @property
+    def unloadable(self) -> dict[str, str]:
+        """The allowed models that cannot be loaded on this machine, each with the package that it lacks."""
+        spec = self.ledger.sweep.spec
+        refused = self.refused
+        found = {}
+        for model, given in spec.models.items():
+            if model in refused:
+                continue
+            family = spec.family_key(model)
+            if family not in self._missing_libraries:
+                self.files.trust.require([given.path])  # which puts its folder on the import path
+                self._missing_libraries[family] = missing_library(family)
+            if package := self._missing_libraries[family]:
+                found[model] = package
+        return found
+
     def _models_for(self, slot: Slot) -> set[str]:
-        planner, crew = self.planner, self._crew
-        studies = [
-            s for s in planner.open_studies() if s.model in (crew.models or [s.model]) and s.model not in self.refused
-        ]
+        """Return the models whose trials this slot may take now."""
+        planner = self.planner
+        crew = self._crew
+        skipped = {*self.refused, *self.unloadable}
+        wanted = set(crew.models or planner.studies) - skipped
+        studies = [study for study in planner.open_studies() if study.model in wanted]
+        models = {study.model for study in studies}
         gaining = {study.model for study in studies if study.family.gains_from_gpu(planner.shape)}
         if not slot.has_core:
             return gaining
-        return {study.model for study in studies} - (gaining if slot.host.device == "cpu" != crew.device else set())
+        beside_a_gpu = slot.host.device == "cpu" and crew.device != "cpu"
+        return models - gaining if beside_a_gpu else models
 
     def claim(self, slot: Slot) -> tuple[Claim, Job] | None:
-        ledger, crew, owner = self.ledger, self._crew, self.files.owner
-        if not (crew.count_threads(slot, ledger.sweep.n_rows) and self._models_for(slot)):
+        """Start a trial in a free slot, if there is one for it to run."""
+        ledger = self.ledger
+        crew = self._crew
+        owner = self.files.owner
+        if not (self.is_current and crew.count_threads(slot, ledger.sweep.n_rows) and self._models_for(slot)):
             return None
         with ledger.locked():
-            planner, now = self.planner, time.time()
-            # Alone, a GPU's core must take every model. Beside CPU workers, it leaves them the rest.
-            devices = [*(other.device for other in ledger.workers.values()), *(host.device for host in crew.hosts)]
-            if (
-                chosen := planner.choose(self._models_for(slot), slot.host.device != "cpu" and "cpu" in devices)
-            ) is None:
+            if not self.is_current:
                 return None
-            study, allowance = planner.studies[chosen.model], planner.allowance(chosen.model)
-            if (clock := ledger.clock).seconds and not clock.deadline:
-                ledger.put("clock", clock.model_copy(update={"deadline": now + clock.seconds}))
+            planner = self.planner
+            now = time.time()
+            # Alone, a GPU's core must take every model. Beside CPU workers, it leaves them the rest.
+            devices = [other.device for other in ledger.workers.values() if other.slots]
+            devices += [host.device for host in crew.hosts]
+            prefer_gpu = slot.host.device != "cpu" and "cpu" in devices
+            chosen = planner.choose(self._models_for(slot), prefer_gpu)
+            if chosen is None:
+                return None
+            study = planner.studies[chosen.model]
+            allowance = planner.allowance(chosen.model)
+            clock = ledger.clock
+            if clock.seconds and not clock.deadline:
+                ledger.put("clock", clock.model_copy(update={"deadline": ledger.now() + clock.seconds}))
             claim: dict[str, Any] = {"worker": self._worker, "owner": owner, "started": now}
             if isinstance(chosen, Proposal):
                 record = Record(params=chosen.params, cost=chosen.cost, start=chosen.start, **claim)
@@ -79,8 +118,11 @@ class Duty:
             else:
                 ledger.reset(chosen, "running", **claim)
                 trial_id = chosen.id
+        if trial_id not in ledger.trials:
+            return None  # its study was deleted the moment that the lock was released
         trial_time = planner.spec.budget.trial_time or math.inf
-        max_seconds = min(trial_time * 0.9, allowance * (_OVERRUN if chosen.cost * study.pace <= allowance else 1))
+        should_fit = chosen.cost * study.pace <= allowance
+        max_seconds = min(trial_time * 0.9, allowance * _OVERRUN if should_fit else allowance)
         job = self._job(planner, ledger.trials[trial_id], max_seconds, slot)
         return Claim(ledger.name, trial_id, now, now + trial_time + _LOADING_SECONDS), job
 
@@ -111,19 +153,21 @@ class Duty:
         return trial if mine else None
 
     def record(self, claim: Claim, outcome: Outcome) -> None:
+        """Store how a claimed trial ended, unless it is no longer this worker's."""
         if outcome.state == "waiting":
             self.hand_back(claim)
             return
-        details = asdict(outcome)
-        retry = outcome.fault in ("context", "death")
-        with self.ledger.locked():
-            if trial := self._holds(claim):
-                record = trial.model_copy(update=details | {"ended": time.time()})
-                retry &= self.ledger.finish(trial.id, outcome.state, record)
+        ledger = self.ledger
+        with ledger.locked():
+            trial = self._holds(claim)
+            if trial:
+                record = trial.model_copy(update=asdict(outcome) | {"ended": time.time()})
+                ledger.finish(trial.id, outcome.state, record)
+                if outcome.fault in ("context", "death"):
+                    ledger.retry(trial)
         self.seconds_served += outcome.seconds
-        if trial and retry:
-            self.ledger.retry(trial)
-        elif not trial and self.ledger.trials[claim.trial_id].state == "failed":  # nothing stale may be published
+        stored = ledger.trials.get(claim.trial_id)
+        if trial is None and (stored is None or stored.state == "failed"):  # nothing stale may be published
             shutil.rmtree(self.files.trial_folder(claim.trial_id), ignore_errors=True)
 
     def hand_back(self, claim: Claim) -> None:
@@ -131,32 +175,31 @@ class Duty:
             if trial := self._holds(claim):
                 self.ledger.reset(trial, "waiting")
 
+    @property
+    def claimed(self) -> list[int]:
+        """The ids of the sweep's trials that are in this worker's slots."""
+        claims = (slot.claim for slot in self._crew.slots)
+        return [claim.trial_id for claim in claims if claim and claim.sweep == self.ledger.name]
+
     def recover(self) -> None:
         """Deal with the trials of workers that died: those running, and those finished but not published."""
-        ledger, owner = self.ledger, self.files.owner
-
-        def suspects() -> list[Trial]:
-            running = [trial for trial in ledger.having("running") if trial.worker != self._worker]
-            return running + [trial for trial in ledger.unpublished() if trial.owner != owner]
-
-        if not suspects():
+        ledger = self.ledger
+        if not self._others_trials():
             return
         with ledger.locked():
-            stale = ledger.stale([trial.id for trial in suspects()])
-            lost = [trial for trial in suspects() if trial.id in stale]
-            for trial in lost:
+            for trial in ledger.stale(self._others_trials()):
                 if trial.state == "failed":
-                    ledger.adopt(trial, owner)
-                elif trial.finished:  # its files died with its worker, so it has to run again
-                    ledger.reset(trial, "running")
-                    ledger.put("result", None)
-                    ledger.put("clock", ledger.clock.model_copy(update={"concluded": False}))
-            models = {trial.model for trial in lost if trial.state != "failed"}
-        if models:
-            with ledger.database.exclusive(f"recover {ledger.name}"):  # or two workers might both queue a retry
-                for model in models:
-                    ledger.fail_stale(model)
-            ledger.refresh()
+                    ledger.adopt(trial, self.files.owner)
+                    continue
+                ledger.fail_and_retry(trial)
+                if trial.finished:  # its files died with its worker
+                    ledger.reopen()
+
+    def _others_trials(self) -> list[Trial]:
+        """Return the trials that are running, or waiting for MLflow, anywhere but here."""
+        claimed = self.claimed
+        running = [trial for trial in self.ledger.having("running") if trial.id not in claimed]
+        return running + [trial for trial in self.ledger.unpublished() if not self.files.holds(trial)]
 
     @property
     def settled(self) -> bool:
@@ -174,7 +217,9 @@ class Duty:
 
     def conclude(self, *, wait_for_others: bool) -> bool:
         """Store the result, unless a living worker is already at it. Return whether there is nothing left to do."""
-        ledger, clock, result = self.ledger, self.ledger.clock, None
+        ledger = self.ledger
+        clock = ledger.clock
+        result = None
         if ledger.count("complete") and not ledger.result:
             with ledger.locked():
                 lease = ledger.get("concluding", Lease)
@@ -185,6 +230,8 @@ class Duty:
         if result is None and clock.concluded:
             return True
         with ledger.locked():
+            if not self.is_current or (result and not ledger.has_members(result)):
+                return False  # something was deleted while the ensemble was being built
             if result and not ledger.result:
                 ledger.put("result", result)
             ledger.put("concluding", None)
@@ -202,16 +249,12 @@ class Duty:
     @property
     def _awaits_others(self) -> bool:
         """A trial is running, or its files are only on another machine, where they may yet be lost."""
-        ledger = self.ledger
-        return ledger.count("running") > 0 or any(trial.owner != self.files.owner for trial in ledger.unpublished())
+        return self.ledger.count("running") > 0 or not all(map(self.files.holds, self.ledger.unpublished()))
 
     @property
     def needs_publishing(self) -> bool:
+        """Whether this home can give MLflow something that it lacks."""
         ledger = self.ledger
-        unopened = ledger.runs is None and self.files.table_folder.exists()
-        return (
-            unopened
-            or bool(ledger.runs and ledger.runs.spec != ledger.sweep.digest)
-            or bool(ledger.unpublished(self.files.owner))
-            or bool(ledger.result and not ledger.result.published)
-        )
+        result = ledger.result
+        runs_outdated = self.has_table and not ledger.runs_are_current
+        return runs_outdated or bool(self.files.unpublished()) or bool(result and not result.published)

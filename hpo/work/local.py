@@ -11,9 +11,10 @@ from hpo.memory import available_bytes, trials_that_fit
 from hpo.settings import Settings
 from hpo.spec.types import Spec
 from hpo.stores.ledger import Ledger
+from hpo.work.connect import check_artifacts, connect
 from hpo.work.crew import Crew
 from hpo.work.on_ray import cluster
-from hpo.work.submit import connect, submit
+from hpo.work.submit import submit
 from hpo.work.worker import Worker, stop_sweep
 
 
@@ -57,7 +58,7 @@ def run_sweep(
     workers: int | None,
     ray: tuple[str, str] | None = None,
 ) -> tuple[Ledger, int | None]:
-    """Returns the sweep, and the signal that stopped it, if one did. `ray` is an address and a device."""
+    """Run a sweep to its end. Return it, and the signal that stopped it if any. `ray` is an address and a device."""
     prepared = prepare(spec, settings.trust)
     n_fitting = trials_that_fit(prepared, available_bytes())
     crew.shrink(workers or n_fitting)
@@ -65,10 +66,12 @@ def run_sweep(
     crew.find_gpus()
     with ExitStack() as stack:
         launch = stack.enter_context(cluster(ray[0], workers, ray[1])) if ray else None
-        ledger = submit(database := connect(settings), prepared, started)
+        database = connect(settings, crew.publisher)
+        check_artifacts(settings, spec.name, crew.publisher, for_other_machines=ray is not None)
+        worker = Worker(database, crew, spec.name, audience.say)
+        ledger = submit(database, prepared, started, worker.name)
         del prepared
         check_cluster = launch(settings, spec.name) if launch else lambda: None
-        worker = Worker(database, crew, spec.name, audience.say)
         received = stack.enter_context(leaving_on_signals(worker))
 
         def on_tick() -> None:

@@ -2,72 +2,122 @@
 
 import math
 import shutil
-import urllib.error
-import urllib.request
+import time
 import uuid
-from importlib.metadata import distributions
+from collections.abc import Mapping
 
 import numpy as np
 
-from hpo import __version__
 from hpo.data.prepare import Prepared
-from hpo.errors import HpoError, InputError
+from hpo.errors import InputError
 from hpo.metrics import Scorer
-from hpo.settings import Settings
 from hpo.spec.types import Spec
 from hpo.stores.database import Database
 from hpo.stores.files import Files, data_hash
 from hpo.stores.ledger import Ledger
-from hpo.stores.records import Clock, Sweep
+from hpo.stores.records import Clock, Presence, Sweep
+from hpo.work.connect import connect
+from hpo.work.libraries import installed_versions
 
-_LIBRARIES = ("numpy", "torch", "lightgbm", "xgboost", "scikit-learn", "optuna", "mlflow")
-
-
-def connect(settings: Settings) -> Database:
-    """Open both stores for writing. A wrong address is refused now, though a later outage is waited out."""
-    if server := settings.tracking_server:
-        try:
-            urllib.request.urlopen(f"{server}/health", timeout=5).close()
-        except urllib.error.HTTPError:
-            pass  # it answers; it may want a password first
-        except (OSError, ValueError) as error:
-            raise HpoError(f"Cannot reach MLflow at {server}: {getattr(error, 'reason', error)}") from None
-    return Database(settings, create=True)
+__all__ = ["connect", "submit"]
+_POLL_SECONDS = 0.2
 
 
-def submit(database: Database, prepared: Prepared, started: float | None) -> Ledger:
-    """The time budget counts from `started`, or else from the first trial."""
-    spec, table = prepared.spec, prepared.table
+def submit(database: Database, prepared: Prepared, started: float | None, worker: str | None = None) -> Ledger:
+    """Register or resume a sweep. Its time budget counts from `started`, or else from the first trial.
+
+    `worker` is about to run it. It is recorded at once, so that a second command finds the sweep running.
+    """
+    spec = prepared.spec
     sweep = Sweep(
         key=uuid.uuid4().hex[:12],
         spec=spec,
-        data_hash=data_hash(table, prepared.schema),
-        n_rows=len(table.y),
-        n_folds=len(table.folds),
+        data_hash=data_hash(prepared.table, prepared.schema),
+        n_rows=len(prepared.table.y),
+        n_folds=len(prepared.table.folds),
         baseline=_baseline(prepared),
-        versions={"hpo": __version__} | {name: d.version for name in _LIBRARIES for d in distributions(name=name)},
+        versions=installed_versions(),
     )
+    ledger = Ledger(database, spec.name).refresh()
+    workers_before = ledger.workers
+    seconds_waited = _wait_for_heartbeat(ledger, sweep, workers_before)
     with database.exclusive(f"submit {spec.name}"):
-        ledger = Ledger(database, spec.name).refresh()
-        if stored := ledger.get("sweep", Sweep):
+        stored = ledger.refresh().get("sweep", Sweep)
+        if stored:
             _refuse_changes(stored, sweep)
             sweep = sweep.model_copy(update={"key": stored.key})
         files = Files(ledger, sweep.key)
         try:
-            files.save_table(table, prepared.schema)
-            files.save_trust(database.settings.trust)
-            ledger.create_studies(sweep)
+            files.save_table(prepared.table, prepared.schema)
+            with ledger.locked():
+                is_running = _has_beaten(ledger, workers_before) and not ledger.clock.concluded
+                if is_running:
+                    _refuse_other_settings(ledger, spec)
+                if not is_running or ledger.clock.stopped:
+                    _start(ledger, files, sweep, started + seconds_waited if started else None)
+                if worker:
+                    ledger.put(f"worker.{worker}", Presence(seen=ledger.now(), slots=0, device="cpu"))
+                files.save_trust(database.settings.trust)
         except BaseException:
             if not stored:
                 shutil.rmtree(files.root, ignore_errors=True)
             raise
-        with ledger.locked():
-            deadline = started + spec.seconds if started and spec.seconds else None
-            ledger.put("sweep", sweep)
-            ledger.put(
-                "clock", Clock(seconds=spec.seconds, deadline=deadline, after_trial=max(ledger.trials, default=0))
-            )
     return ledger
+
+
+def _start(ledger: Ledger, files: Files, sweep: Sweep, started: float | None) -> None:
+    """Store a sweep's settings, give it its studies, and start its clock. `started` is by this machine's clock."""
+    ledger.put("sweep", sweep)
+    members = [ledger.trials[member] for member in ledger.result.recipe.members] if ledger.result else []
+    if ledger.missing_studies or any(map(files.is_purged, members)):
+        ledger.put("result", None)
+    ledger.create_studies()
+    seconds = sweep.spec.seconds
+    deadline = None
+    if started and seconds:
+        deadline = ledger.now() + seconds - (time.time() - started)
+    ledger.put("clock", Clock(seconds=seconds, deadline=deadline, after_trial=max(ledger.trials, default=0)))
+
+
+def _wait_for_heartbeat(ledger: Ledger, sweep: Sweep, workers_before: Mapping[str, Presence]) -> float:
+    """Wait until it is clear whether the sweep's workers are alive or were just killed. Return the seconds waited."""
+    if not workers_before or ledger.clock.concluded:
+        return 0.0
+    _refuse_changes(ledger.sweep, sweep)
+    settings = ledger.database.settings
+    if _changed_settings(ledger.sweep.spec, sweep.spec):
+        patience = float(settings.grace)
+    elif sweep.spec.seconds:
+        patience = 1.5 * settings.heartbeat  # only the deadline is at stake
+    else:
+        return 0.0
+    began = time.monotonic()
+    while time.monotonic() < began + patience and ledger.workers and not _has_beaten(ledger, workers_before):
+        time.sleep(_POLL_SECONDS)
+        ledger.refresh()
+    return time.monotonic() - began
+
+
+def _has_beaten(ledger: Ledger, workers_before: Mapping[str, Presence]) -> bool:
+    """Return whether any worker has been heard from since `workers_before` was read."""
+    return any(presence != workers_before.get(name) for name, presence in ledger.workers.items())
+
+
+def _changed_settings(stored: Spec, new: Spec) -> list[str]:
+    """Return the sections that decide which trials run, and that differ. The data is compared by its hash."""
+    sections = ("budget", "search", "models", "selection")
+    changed = [section for section in sections if getattr(stored, section) != getattr(new, section)]
+    if stored.data.target_transform != new.data.target_transform:
+        changed.append("data.target_transform")
+    return changed
+
+
+def _refuse_other_settings(ledger: Ledger, spec: Spec) -> None:
+    if changed := _changed_settings(ledger.sweep.spec, spec):
+        raise InputError(
+            f"{spec.name!r} is already running, with other settings for {' and '.join(changed)}. Join it with "
+            f"`hpo worker {spec.name}`, end it first with `hpo stop {spec.name}`, or choose another --name."
+        )
 
 
 def _baseline(prepared: Prepared) -> float | None:

@@ -1,6 +1,7 @@
 """The worker's loop: keep every slot training, keep both stores informed, and ride out their outages."""
 
 import os
+import shutil
 import socket
 import time
 import uuid
@@ -9,13 +10,14 @@ from contextlib import suppress
 
 from hpo import garbage
 from hpo.errors import HpoError, InputError
+from hpo.results.summary import describe_missing
 from hpo.stores.database import Database, OutageError
 from hpo.stores.ledger import Ledger, sweep_names
-from hpo.stores.records import Sweep
 from hpo.trust import NotAllowedError
 from hpo.work.child import DiedError
 from hpo.work.crew import Crew, Slot
 from hpo.work.duty import Duty
+from hpo.work.libraries import version_differences
 from hpo.work.trial import Outcome
 from hpo.work.upkeep import Heartbeat, Publishing, Troubles
 
@@ -65,46 +67,63 @@ class Worker:
     def _tick(self, keeps_time: bool) -> bool:
         for slot in self._crew.slots:
             self._collect(slot)
-        if surveying := time.time() > self._next_survey:
+        surveying = time.time() > self._next_survey
+        if surveying:
             self._next_survey = time.time() + self._database.settings.heartbeat
         self._find_duties(surveying)
         unfinished = []
         for name, duty in self.duties.items():
             try:
                 if surveying:
-                    self._check_trust(duty)
+                    self._check_models(duty)
                     duty.recover()
                 if not self._wind_up(duty, keeps_time):
                     unfinished.append(duty)
                 self._troubles.note(name, None)
             except HpoError as error:  # its files cannot be fetched just now
-                if keeps_time or isinstance(error, OutageError) or (self._only and isinstance(error, NotAllowedError)):
+                waiting_is_no_use = self._only and isinstance(error, InputError)
+                if keeps_time or waiting_is_no_use or isinstance(error, OutageError):
                     raise
                 self._troubles.note(name, f"{error}. Trying again.")
                 unfinished.append(duty)
-        self._dispatch([duty for duty in unfinished if duty.has_table and duty.ledger.name not in self._troubles])
+        ready = [duty for duty in unfinished if duty.is_current and duty.has_table]
+        self._dispatch([duty for duty in ready if duty.ledger.name not in self._troubles])
         self._publishing.advance(self.duties.values())
         self._heartbeat.hold(self.duties.values(), unfinished)
         if not self._only or unfinished:
             return False
-        return not self.duties[self._only].needs_publishing or (keeps_time and self._publishing.hopeless)
+        if not self.duties[self._only].needs_publishing:
+            return True
+        if self._publishing.refusal and not keeps_time:
+            raise self._publishing.refusal
+        return keeps_time and self._publishing.hopeless
 
     def _find_duties(self, surveying: bool) -> None:
-        """Concluded sweeps are looked at only now and then, so that they cost an idle worker little."""
-        names = [self._only] if self._only else sweep_names(self._database) if surveying else list(self.duties)
-        duties = {}
+        """Update the sweeps being served. Concluded ones are read only in a survey, to cost an idle worker little."""
+        for name, duty in list(self.duties.items()):
+            try:
+                if surveying or not duty.is_current or not duty.concluded:
+                    duty.ledger.refresh()
+                if not duty.is_current:
+                    self._abandon(self.duties.pop(name))
+            except InputError:  # it can no longer be read; opening it again, below, says why
+                self.duties.pop(name, None)
+        names = [self._only] if self._only else []
+        if surveying and not self._only:
+            names = sweep_names(self._database)
         for name in names:
             try:
-                duty = self.duties.get(name)
-                if duty and (surveying or not duty.concluded):
-                    sweep = duty.ledger.refresh().get("sweep", Sweep)
-                    duty = duty if sweep and sweep.key == duty.files.root.name else None  # deleted, or made anew
-                duties[name] = duty or Duty(Ledger.open(self._database, name), self.name, self._crew)
+                if name not in self.duties:
+                    self.duties[name] = Duty(Ledger.open(self._database, name), self.name, self._crew)
             except InputError as error:
                 if self._only:
                     raise
                 self._troubles.note(name, str(error))
-        self.duties = duties
+
+    def _abandon(self, duty: Duty) -> None:
+        """Drop the trials of a sweep that has been deleted, and this machine's copy of its table."""
+        self._interrupt(duty, hand_back=True)
+        shutil.rmtree(duty.files.root, ignore_errors=True)
 
     def _collect(self, slot: Slot) -> None:
         if slot.child.ready:
@@ -134,23 +153,38 @@ class Worker:
             self._say(f"{host.device} failed, and its process starts again: {outcome.reason.splitlines()[0]}")
             host.restart(outcome)
 
-    def _check_trust(self, duty: Duty) -> None:
-        """A worker serves what it may of a sweep, and says what it may not."""
-        if self._crew.hosts and not duty.concluded and (refused := duty.refused):
-            try:
-                duty.files.trust.require(refused.values())
-            except NotAllowedError as error:
-                if self._only and len(refused) == len(duty.ledger.sweep.spec.models):
-                    raise
-                self._troubles.note(f"{duty.ledger.name}/code", f"{duty.ledger.name}: {error}")
+    def _check_models(self, duty: Duty) -> None:
+        """Say which of a sweep's models this worker cannot serve. Raise if it has nothing else to do."""
+        if not self._crew.hosts or duty.concluded:
+            return
+        ledger = duty.ledger
+        problems = [
+            f"{model} needs {package}, which is not installed here." for model, package in duty.unloadable.items()
+        ]
+        try:
+            duty.files.trust.require(duty.refused.values())
+        except NotAllowedError as error:
+            problems.append(str(error))
+        n_skipped = len(duty.unloadable) + len(duty.refused)
+        if self._only and n_skipped == len(ledger.sweep.spec.models):
+            raise InputError(" ".join(problems))
+        for problem in problems:
+            self._troubles.tell_once(f"{ledger.name}: {problem} This worker skips those trials.")
+        if differences := version_differences(ledger.sweep.versions):
+            self._troubles.tell_once(
+                f"{ledger.name}: this worker has other library versions: {', '.join(differences)}."
+            )
+        if ledger.missing_studies:
+            self._troubles.tell_once(f"{ledger.name}: {describe_missing(ledger)}")
 
     def _wind_up(self, duty: Duty, keeps_time: bool) -> bool:
         """End the sweep's trials if it is over, and conclude it. Return whether that is done."""
-        ledger, clock = duty.ledger, duty.ledger.clock
+        ledger = duty.ledger
+        clock = ledger.clock
         if duty.concluded:
             return True
         # A trial shrinks to meet the deadline. One that still misses it is waited for only if it is the sole hope.
-        late = bool(clock.deadline and time.time() > clock.deadline and ledger.count("complete"))
+        late = bool(clock.deadline and ledger.now() > clock.deadline and ledger.count("complete"))
         if clock.stopped or late:
             self._interrupt(duty, hand_back=not late)
         if not duty.has_table:
@@ -197,7 +231,8 @@ class Worker:
 
     def _leave(self) -> None:
         """Record what finished, hand back what did not, and give MLflow a few seconds for the rest."""
-        self.leaving, give_up = True, time.time() + _LEAVING_SECONDS
+        self.leaving = True
+        give_up = time.time() + _LEAVING_SECONDS
         with suppress(HpoError):  # whatever is left undone, the other workers recover
             for slot in self._crew.slots:
                 with suppress(HpoError):
@@ -211,8 +246,7 @@ class Worker:
             self._heartbeat.stop()
             for duty in self.duties.values():
                 if self.name in duty.ledger.refresh().workers:
-                    with duty.ledger.locked():
-                        duty.ledger.put(f"worker.{self.name}", None)
+                    duty.ledger.sign_off(self.name)
         self._heartbeat.stop()
 
 
@@ -220,6 +254,8 @@ def stop_sweep(database: Database, name: str, say: Callable[[str], None]) -> Led
     """Have every worker hand back its trials, and wait for the result."""
     ledger = Ledger.open(database, name)
     with ledger.locked():
+        if ledger.result_lost_members:
+            ledger.reopen()
         ledger.put("clock", ledger.clock.model_copy(update={"stopped": True}))
     with Crew(0, "cpu", [], database.settings.trust) as crew:  # in case no worker is left to conclude it
         Worker(database, crew, name, say).run(keeps_time=True)

@@ -8,15 +8,18 @@ import sys
 import time
 import uuid
 from collections import Counter
+from contextlib import suppress
 
 import pandas as pd
 import pytest
 import sqlalchemy as sa
+from filelock import FileLock
 
 from hpo.data.prepare import prepare
 from hpo.errors import HpoError, InputError
 from hpo.settings import Settings
 from hpo.spec.load import load_spec
+from hpo.stores.records import FORMAT
 from hpo.stores.tracker import publish
 from hpo.work.submit import connect, submit
 from tests.helpers import ROOT, children, free_port, until
@@ -79,7 +82,8 @@ def ended(*processes, seconds=90):
 
 def signal_all(process, number):
     for pid in (process.pid, *children(process.pid)):
-        os.kill(pid, number)
+        with suppress(ProcessLookupError):  # a child ends by itself once its parent is killed
+            os.kill(pid, number)
 
 
 @pytest.mark.parametrize("store", ["sqlite", "postgresql"])
@@ -118,11 +122,13 @@ def test_a_killed_workers_trial_is_retried_and_any_machine_predicts(cluster):
 @pytest.mark.parametrize("disk_survives", [False, True])
 def test_a_kill_between_finishing_and_publishing_loses_nothing(cluster, disk_survives):
     cluster.submit(budget={"trials": 3})
-    victim = cluster.worker(0.5)
-    cluster.wait_for(lambda ledger: ledger.count("running"))
-    os.kill(max(children(victim.pid)), signal.SIGSTOP)  # the publisher
-    finished = cluster.wait_for(lambda ledger: ledger.count("complete") == 3 and ledger.unpublished())
-    signal_all(victim, signal.SIGKILL)
+    work = cluster.place.folder / "home0" / "work" / cluster.place.ledger(cluster.name).sweep.key
+    with FileLock(work / "publish.lock"):  # its publisher waits for this, however fast the trials are
+        victim = cluster.worker(0)
+        finished = cluster.wait_for(lambda ledger: ledger.count("complete") == 3 and ledger.unpublished())
+        signal_all(victim, signal.SIGKILL)
+        victim.wait(60)
+    assert len(finished) == 3
     home = "home0" if disk_survives else "new"
     ended(cluster.place.start("worker", cluster.name, "--workers", 1, HPO_HOME=home, STAND_IN="0"))
     ledger = cluster.check_whole(3)
@@ -230,13 +236,13 @@ def test_one_worker_serves_all_sweeps_in_turn_from_their_first_trial_until_stopp
     [
         ('"lightgbm"', '"os.system"', "unknown model"),
         ('"key":"', '"key":"../', "not valid"),
-        ('"format":1', '"format":2', "newer"),
+        (f'"format":{FORMAT}', f'"format":{FORMAT + 1}', "newer"),
     ],
 )
 def test_a_stored_sweep_that_names_code_a_path_or_a_newer_format_is_refused(cluster, old, new, message):
     cluster.submit(budget={"trials": 1})
     with connect(cluster.place.settings).transaction() as connection:
-        query = "UPDATE study_system_attributes SET value_json = replace(value_json, :old, :new)"
+        query = "UPDATE hpo_sweep_attributes SET value_json = replace(value_json, :old, :new)"
         connection.execute(sa.text(query), {"old": old, "new": new})
     with pytest.raises(InputError, match=message):
         cluster.place.call("status", cluster.name)

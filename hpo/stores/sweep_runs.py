@@ -1,0 +1,109 @@
+"""Keep a sweep's own run and its studies' parent runs in MLflow, whatever people have done to them in the UI."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpo.errors import InputError
+from hpo.stores import experiments
+from hpo.stores.artifacts import log_text, repository
+from hpo.stores.client import MlflowClient, mlflow
+from hpo.stores.experiments import Experiment, Run
+from hpo.stores.files import Files
+from hpo.stores.ledger import Ledger
+from hpo.stores.records import Runs
+
+
+def open_runs(client: MlflowClient, ledger: Ledger, files: Files) -> Runs:
+    """See that the sweep has an active experiment, its own run with the table, and a parent run for each study."""
+    with ledger.database.exclusive(f"runs {ledger.name}"):
+        known = ledger.refresh().runs
+        sweep = ledger.sweep
+        experiment = experiments.open_experiment(client, ledger)
+
+        def open_run(run_id: str | None, key: str, title: str, kind: str) -> Run:
+            return _open_run(client, experiment, run_id, key, title, {"kind": kind, "metric": sweep.metric})
+
+        sweep_run = open_run(known.sweep if known else None, f"{sweep.key}/sweep", "sweep", "sweep")
+        if known is None or known.sweep != sweep_run.info.run_id:
+            _log_table(client, ledger, files, sweep_run)
+            _log_settings(client, ledger, sweep_run)
+        elif known.spec != sweep.digest:
+            _log_settings(client, ledger, sweep_run)
+
+        parents = dict(known.studies) if known else {}
+        study_keys = dict(known.study_keys) if known else {}
+        for model, study in ledger.studies.items():
+            if study_keys.get(model, study.key) != study.key:
+                _delete_study_runs(client, experiment, study_keys[model])
+                del parents[model]
+            parents[model] = open_run(parents.get(model), study.key, model, "study").info.run_id
+            study_keys[model] = study.key
+        runs = Runs(
+            experiment=experiment.experiment_id,
+            sweep=sweep_run.info.run_id,
+            studies=parents,
+            study_keys=study_keys,
+            spec=sweep.digest,
+            tracking=ledger.database.settings.tracking_name,
+        )
+        if runs != known:
+            with ledger.locked():
+                ledger.put("runs", runs)
+    return runs
+
+
+def _open_run(
+    client: MlflowClient, experiment: Experiment, run_id: str | None, key: str, title: str, tags: Mapping[str, str]
+) -> Run:
+    """Return a run, restored if it was deleted and made anew if it was purged."""
+    run = experiments.find_run(client, run_id) if run_id else None
+    if run and experiments.is_deleted(run.info):
+        client.restore_run(run.info.run_id)
+    if run:
+        return run
+    run = experiments.find_keyed_run(client, experiment.experiment_id, key)
+    run = run or experiments.create_keyed_run(client, experiment.experiment_id, key, title, tags)
+    client.set_terminated(run.info.run_id)  # no process owns this run, so none could end it later
+    return run
+
+
+def _delete_study_runs(client: MlflowClient, experiment: Experiment, study_key: str) -> None:
+    """Delete the runs of a study that is gone from Optuna, since its successor's runs take the same names."""
+    for run in list(experiments.all_runs(client, experiment, study_key)):
+        key = run.data.tags[experiments.RUN_KEY_TAG]
+        in_study = key == study_key or key.startswith(f"{study_key}/")
+        if in_study and not experiments.is_deleted(run.info):
+            client.delete_run(run.info.run_id)
+
+
+def _log_table(client: MlflowClient, ledger: Ledger, files: Files, run: Run) -> None:
+    if not files.table_folder.exists():
+        raise InputError(f"The table of {ledger.name!r} has been purged from MLflow. Run or submit the sweep again.")
+    repository(ledger, run.info.artifact_uri).log_artifacts(str(files.table_folder), "table")
+    sweep = ledger.sweep
+    facts = {
+        "target": sweep.spec.data.target,
+        "task": sweep.spec.task,
+        "metric": sweep.metric,
+        "seed": sweep.spec.seed,
+        "folds": sweep.n_folds,
+        "data_hash": sweep.data_hash,
+    }
+    client.log_batch(run.info.run_id, params=as_params(facts))
+
+
+def _log_settings(client: MlflowClient, ledger: Ledger, run: Run) -> None:
+    sweep = ledger.sweep
+    versions = {f"version.{name}": version for name, version in sweep.versions.items()}
+    client.log_batch(run.info.run_id, tags=as_tags(versions))
+    log_text(ledger, run, sweep.model_dump_json(indent=2), "sweep.json")
+
+
+def as_params(values: Mapping[str, object]) -> list[Any]:
+    """Return MLflow's parameters for the values that are not empty."""
+    return [mlflow.entities.Param(name, str(value)) for name, value in values.items() if value != ""]
+
+
+def as_tags(values: Mapping[str, str]) -> list[Any]:
+    """Return MLflow's tags for the values that are not empty."""
+    return [mlflow.entities.RunTag(name, value) for name, value in values.items() if value]
