@@ -76,6 +76,7 @@ class MlflowServer:
     def __init__(self, folder, backend, options=("--artifacts-destination", "artifacts")):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.backend = backend
         self._folder = folder
         self._options = ["--workers", "1", "--backend-store-uri", backend, *options]
 

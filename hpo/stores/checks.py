@@ -9,9 +9,10 @@ from hpo.redaction import redact
 from hpo.settings import Settings
 from hpo.stores import experiments
 from hpo.stores.artifacts import open_repository
-from hpo.stores.client import MlflowException, connected, database
+from hpo.stores.client import MlflowException, connected, database, package_for
 from hpo.stores.ledger import Ledger
 from hpo.stores.relocation import local_path
+from hpo.stores.sweep_runs import drop_purged_trials
 
 MIN_SERVER_VERSION = Version("3.0")  # the first with logged models
 _ANSWER_SECONDS = 5
@@ -56,13 +57,19 @@ def _first_cause(error: BaseException) -> str:
 
 
 def check_artifacts(settings: Settings, name: str, for_other_machines: bool) -> None:
-    """Raise unless the place where a server will keep this sweep's files can be used, here and by its workers."""
+    """Raise unless the place where a server keeps this sweep's files can be used, here and by its workers.
+
+    If the sweep is being resumed, the trials whose files the server has lost are marked, so that no ensemble uses them.
+    """
     with connected(settings) as client, database(settings).exclusive(f"runs {name}"):
         ledger = Ledger(database(settings), name).refresh()
         key = ledger.sweep.key if ledger.exists else None
         # A server tells where it keeps files only by giving an experiment a location.
         experiment = experiments.recorded_experiment(client, ledger)
-        experiment = experiment or experiments.available_experiment(client, settings, name, key)
+        if experiment:
+            drop_purged_trials(client, ledger, experiment)
+        else:
+            experiment = experiments.available_experiment(client, settings, name, key)
         problem = _artifact_problem(settings, experiment.artifact_location, for_other_machines)
         if problem is None:
             return
@@ -83,7 +90,7 @@ def _artifact_problem(settings: Settings, location: str, for_other_machines: boo
     try:
         open_repository(settings, location).list_artifacts()
     except ImportError as error:
-        return f"which needs the package {error.name}. Install that on every machine"
+        return f"which needs the package {package_for(error)}. Install that on every machine"
     except Exception as error:  # each kind of storage has errors of its own
         return f"which cannot be read from here ({str(error)[:300]}). Give every machine access to it"
     return None

@@ -33,6 +33,7 @@ __all__ = [
     "connected",
     "database",
     "mlflow",
+    "package_for",
     "require_writable",
     "warm_up",
 ]
@@ -45,9 +46,16 @@ def connected(settings: Settings) -> Iterator[MlflowClient]:
     try:
         yield _connect(settings)
     except ImportError as error:
-        raise InputError(f"MLflow needs the package {error.name} to reach its files. Install it here.") from None
+        raise InputError(
+            f"MLflow needs the package {package_for(error)} to reach its files. Install it here."
+        ) from None
     except (MlflowException, OSError, sqlite3.Error, sqlalchemy.exc.SQLAlchemyError) as error:
         raise HpoError(redact(f"Cannot use MLflow at {settings.tracking}: {error}")[:600]) from None
+
+
+def package_for(error: ImportError) -> str:
+    """Return the package to install for a module that MLflow could not import."""
+    return "boto3" if error.name == "botocore" else str(error.name)
 
 
 @cache

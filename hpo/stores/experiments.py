@@ -12,6 +12,7 @@ from hpo.redaction import redact
 from hpo.settings import ARTIFACTS, Settings
 from hpo.stores.client import MlflowClient, MlflowException, mlflow
 from hpo.stores.ledger import Ledger
+from hpo.stores.relocation import local_path
 
 Experiment = Any  # these are MLflow's entities
 Run = Any
@@ -114,8 +115,16 @@ def available_experiment(client: MlflowClient, settings: Settings, name: str, sw
             location = None if settings.tracking_server else (settings.home / ARTIFACTS / name).as_uri()
             created = client.create_experiment(title, location, {_KIND_TAG: _KIND, OWNER_TAG: VACANT})
             return client.get_experiment(created)
-        if not is_deleted(found) and found.tags.get(OWNER_TAG) in (VACANT, sweep_key or VACANT):
+        owner = found.tags.get(OWNER_TAG)
+        is_ours = sweep_key is not None and owner == sweep_key
+        is_free = owner == VACANT and not _is_in_another_home(settings, found)
+        if (is_ours or is_free) and not is_deleted(found):
             return found
+
+
+def _is_in_another_home(settings: Settings, experiment: Experiment) -> bool:
+    path = local_path(experiment.artifact_location)
+    return path is not None and not settings.tracking_server and path.parent not in settings.artifact_roots
 
 
 def open_experiment(client: MlflowClient, ledger: Ledger) -> Experiment:

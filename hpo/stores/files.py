@@ -188,7 +188,7 @@ class Files:
     def checkpoint(self, trial: Trial) -> Path:
         """Return a trial's checkpoint, if this version can load it and its code is allowed here."""
         if trial.dropped:
-            raise InputError(f"`hpo gc` has dropped the checkpoint of {trial.name}.")
+            raise InputError(f"`hpo gc` or `mlflow gc` has dropped the checkpoint of {trial.name}.")
         folder = self._unpublished_checkpoint(trial) if trial.run_id is None else None
         if folder is None:
             run_id = trial.run_id or self._run_id_now(trial)

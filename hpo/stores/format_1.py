@@ -92,5 +92,5 @@ def upgrade(connection: sa.Connection, name: str, stored: StoredSweep) -> None:
         connection.execute(sql(query), {"row": study.row})
         catalog.mark_study(connection, study)
         for trial in trial_rows.read_after(connection, study.row, 0):
-            document = json.loads(trial.text) | {"id": trial.row, "study": study.key}
+            document = json.loads(trial.text) | {"trial_id": trial.row, "study": study.key}
             trial_rows.set_attributes(connection, trial.row, system={trial_rows.RECORD: document})

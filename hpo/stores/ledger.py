@@ -156,14 +156,14 @@ class Ledger:
         study_key = self.studies[model].key
         fields = json.loads(row.text)
         if self._stored.in_format_1:
-            fields |= {"id": row.row, "study": study_key}
-        if fields.get("study") != study_key or self._rows.setdefault(fields["id"], row.row) != row.row:
+            fields |= {"trial_id": row.row, "study": study_key}
+        if fields.get("study") != study_key or self._rows.setdefault(fields["trial_id"], row.row) != row.row:
             return  # someone copied it here through Optuna's API
         state = trial_rows.STATES[row.state]
         if state == "complete" and fields.get("score") is None:
             state = "failed"
             fields.setdefault("reason", "it was given a value by hand, and has no model")
-        trial = Trial(**fields, model=model, number=row.number, state=state)
+        trial = Trial(**fields, id=fields["trial_id"], model=model, number=row.number, state=state)
 
         if before := self.trials.get(trial.id):
             del self._by_state[before.state][trial.id]
@@ -455,4 +455,4 @@ def _untrained(trial: Trial) -> Record:
 
 def _record_attribute(record: Record, trial_id: int, study_key: str) -> dict[str, object]:
     fields = json.loads(record.model_dump_json(include=set(Record.model_fields), exclude_defaults=True))
-    return {trial_rows.RECORD: fields | {"id": trial_id, "study": study_key}}
+    return {trial_rows.RECORD: fields | {"trial_id": trial_id, "study": study_key}}

@@ -102,7 +102,7 @@ class Record(BaseModel, frozen=True):
     traceback: str = ""
     fault: Fault | None = None
     run_id: str | None = None
-    dropped: bool = False  # `hpo gc` took its checkpoint
+    dropped: bool = False  # `hpo gc` or `mlflow gc` took its checkpoint
 
 
 class Trial(Record, frozen=True):

@@ -76,6 +76,20 @@ def _delete_study_runs(client: MlflowClient, experiment: Experiment, study_key: 
             client.delete_run(run.info.run_id)
 
 
+def drop_purged_trials(client: MlflowClient, ledger: Ledger, experiment: Experiment) -> None:
+    """Record that the trials whose runs `mlflow gc` has removed no longer have checkpoints."""
+    published = [trial for trial in ledger.having("complete") if trial.run_id and not trial.dropped]
+    if not published:
+        return
+    run_ids = {run.info.run_id for run in experiments.all_runs(client, experiment, f"{ledger.sweep.key}/")}
+    # The search can miss a run while others are being added, so each that it did not find is asked for by its id.
+    unlisted = [trial for trial in published if trial.run_id not in run_ids]
+    purged = [trial for trial in unlisted if experiments.find_run(client, str(trial.run_id)) is None]
+    if purged:
+        with ledger.locked():
+            ledger.drop(trial for trial in purged if trial.id in ledger.trials)
+
+
 def _log_table(client: MlflowClient, ledger: Ledger, files: Files, run: Run) -> None:
     if not files.table_folder.exists():
         raise InputError(f"The table of {ledger.name!r} has been purged from MLflow. Run or submit the sweep again.")

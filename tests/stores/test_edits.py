@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import uuid
 
 import optuna
@@ -166,11 +168,18 @@ def test_someone_elses_experiment_with_the_sweeps_name_is_left_alone(home, run, 
     assert client.get_run(run_id).info.lifecycle_stage == stage
 
 
-def test_a_purged_trial_is_named_and_left_out_of_the_next_ensemble(home, run):
-    ledger = home.ledger()
+def test_a_purged_trial_is_named_and_left_out_of_the_next_ensemble(swept, run, request):
+    name = swept.name
+    ledger = swept.ledger(name)
     member = ledger.trials[next(iter(ledger.result.recipe.members))]
-    shutil.rmtree(home.settings.home / "artifacts" / "s" / member.run_id)  # as `mlflow gc` does to a deleted run
+    swept.mlflow.delete_run(member.run_id)
+    for fetched in swept.settings.home.glob("work/*/fetched"):
+        shutil.rmtree(fetched)
+    tracking = swept.settings.tracking
+    backend = request.getfixturevalue("mlflow_server").backend if swept.settings.tracking_server else tracking
+    purge = ["--backend-store-uri", backend, "--tracking-uri", tracking, "--run-ids", member.run_id]
+    subprocess.run([sys.executable, "-m", "mlflow", "gc", *purge], check=True, timeout=300)
     with pytest.raises(InputError, match=f"Cannot find the checkpoint of {member.name}"):
-        home.predict()
-    assert member.id not in run(home).result.recipe.members
-    assert home.predict()
+        swept.predict(name)
+    assert member.id not in run(swept, name).result.recipe.members
+    assert swept.predict(name)
