@@ -30,7 +30,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks.loops import BASE, N_FOLDS, careful, make_problem, packed, settings
 from benchmarks.oracle import Recording, follow
-from trainers.devices import TRIALS_PER_GPU
+from trainers.devices import TRIALS_PER_GPU, why_unusable
 from trainers.mlp.replay import CAPTURES
 from trainers.mlp.train import has_bf16
 
@@ -160,11 +160,13 @@ if __name__ == "__main__":
     parser.add_argument("--through-cli", action="store_true", help="time a whole sweep as well")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    if (on_card := arguments.device == "cuda") and not torch.cuda.is_available():
-        sys.exit("--device cuda: PyTorch finds no usable GPU.")
+    on_card = arguments.device == "cuda"
+    device = "cuda:0" if on_card else "cpu"
+    if reason := why_unusable(device):
+        sys.exit(f"--device {arguments.device} cannot be used: {reason}")
     print(torch.cuda.get_device_name() if on_card else "CPU", "with torch", torch.__version__)
     if on_card or arguments.quick:
-        check_against_oracle(device := "cuda:0" if on_card else "cpu")
+        check_against_oracle(device)
         compare_mix(device, arguments.quick)
     if not on_card:
         compare_steps(arguments.quick)

@@ -12,10 +12,23 @@ _lane = threading.local()
 
 
 def count_gpus() -> int:
-    """Those that CUDA_VISIBLE_DEVICES leaves, if PyTorch can use them."""
+    """Return how many cards CUDA_VISIBLE_DEVICES leaves, including any that this build of PyTorch cannot use."""
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return torch.cuda.device_count()
+
+
+def why_unusable(device: str) -> str | None:
+    """Run a few kernels on the device. Return the reason if they fail, as they do on too old a card or driver."""
+    import torch
+
+    try:
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).sum().item()  # PyTorch's own kernels and cuBLAS's; reading the sum waits for their errors
+    except Exception as error:  # PyTorch has no one type for this
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line} (PyTorch {torch.__version__})"
+    return None
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The step that a GPU replays. On the CPU a recording stands in for the graph; the CUDA cases skip without a card."""
 
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -20,7 +22,7 @@ QUICK = EVERYTHING | {"epochs": 6, "width": 32, "batch_size": 32, "learning_rate
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_card)])
 def device(request, monkeypatch):
     monkeypatch.setitem(replay.CAPTURES, "cpu", Recording)
-    monkeypatch.setattr(replay, "_verdicts", {})
+    monkeypatch.setattr(replay, "_checked_captures", {})
     return request.param
 
 
@@ -76,10 +78,70 @@ def test_a_capture_that_fails_or_disagrees_is_reported_and_the_trial_trains_eage
     problem = make_problem(tmp_path)
     right = train("mlp", problem, tmp_path / "a", QUICK, device=device)
     monkeypatch.setitem(replay.CAPTURES, device[:4], capture)
-    replay._verdicts.clear()
+    replay._checked_captures.clear()
     with pytest.warns(RuntimeWarning, match=said):
         eager = train("mlp", problem, tmp_path / "b", QUICK, device=device)
     assert losses(eager) == pytest.approx(losses(right), rel=0 if device == "cpu" else 0.05)
+
+
+@pytest.mark.parametrize("n_good", [0, 2], ids=["in the check", "in a later trial"])
+def test_a_capture_that_has_failed_is_never_tried_again(n_good, tmp_path, monkeypatch):
+    tries = []
+
+    def capture(run):
+        tries.append(run)
+        return Recording(run) if len(tries) <= n_good else refuse(run)
+
+    monkeypatch.setitem(replay.CAPTURES, "cpu", capture)
+    monkeypatch.setattr(replay, "_checked_captures", {})
+    problem = make_problem(tmp_path, validation__method="split")
+    with pytest.warns(RuntimeWarning, match="could not be captured") as warned, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda i: train("mlp", problem, tmp_path / str(i), QUICK | {"epochs": 1}), range(4)))
+    assert len(tries) == n_good + 1
+    assert len(warned) == 1
+
+
+class StandInGraph:
+    """Like CUDAGraph, it refuses to end a capture during which there was an error."""
+
+    def capture_begin(self, capture_error_mode):
+        assert replay._capturing.locked()
+
+    def capture_end(self):
+        if sys.exception():
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    def replay(self):
+        raise AssertionError("nothing was recorded")
+
+
+def test_running_out_of_memory_in_a_capture_is_not_held_against_capturing(monkeypatch):
+    def run_out():
+        raise torch.OutOfMemoryError("Tried to allocate 2.00 MiB")
+
+    def fit():
+        return None
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
+    capture = replay._CheckedCapture(replay.cuda_graph)
+    with pytest.raises(torch.OutOfMemoryError):
+        capture(run_out)
+    assert capture(fit) is not fit
+
+
+def test_finished_graphs_memory_is_freed_now_and_then_while_no_capture_can_start(monkeypatch):
+    had_lock = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: had_lock.append(replay._capturing.locked()))
+    monkeypatch.setattr(replay, "_capture_numbers", itertools.count(1))
+    for _ in range(3 * devices.TRIALS_PER_GPU):
+        replay.cuda_graph(lambda: None)
+    assert had_lock == [True, True, True]
+
+
+def test_a_device_is_tried_by_running_kernels_on_it(device):
+    assert devices.why_unusable(device) is None
+    assert torch.__version__ in devices.why_unusable("cuda:99")
 
 
 @pytest.mark.parametrize(
