@@ -26,8 +26,16 @@ class DiedError(HpoError):
     """The process ended without an answer."""
 
 
-def spawn(n_lanes: int = 1, *, path: Sequence[str] = ()) -> list["Child"]:
-    """One process. Each lane is a thread in it that runs its own calls, and all of them end together."""
+def spawn(n_lanes: int = 1, *, path: Sequence[str] = (), visible_gpus: str | None = None) -> list["Child"]:
+    """Start one process. Each lane is a thread in it that runs its own calls, and all of them end together.
+
+    `visible_gpus` is its CUDA_VISIBLE_DEVICES. By default it sees the cards that this process sees.
+    """
+    environment = os.environ | _ENVIRONMENT
+    if path:
+        environment["PYTHONPATH"] = os.pathsep.join(path)
+    if visible_gpus is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = visible_gpus
     pipes = [Pipe() for _ in range(n_lanes)]
     numbers = [theirs.fileno() for _, theirs in pipes]
     process = subprocess.Popen(
@@ -35,7 +43,7 @@ def spawn(n_lanes: int = 1, *, path: Sequence[str] = ()) -> list["Child"]:
         stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
         stdout=subprocess.DEVNULL,
         pass_fds=numbers,
-        env=os.environ | _ENVIRONMENT | ({"PYTHONPATH": os.pathsep.join(path)} if path else {}),
+        env=environment,
         start_new_session=True,  # Ctrl-C is the parent's to handle
     )
     for _, theirs in pipes:
@@ -43,9 +51,18 @@ def spawn(n_lanes: int = 1, *, path: Sequence[str] = ()) -> list["Child"]:
     return [Child(ours, process) for ours, _ in pipes]
 
 
+def spawn_without_gpu() -> "Child":
+    """Start a process that sees no card. XGBoost takes about 400 MiB of any that it sees, even to work on the CPU."""
+    return spawn(visible_gpus="")[0]
+
+
 class Child:
+    """One lane of a process."""
+
     def __init__(self, connection: "Connection[Any, Any]", process: "subprocess.Popen[bytes]") -> None:
-        self.connection, self._process, self.busy = connection, process, False
+        self.connection = connection
+        self.process = process
+        self.busy = False
 
     def call(self, function: str, *arguments: object) -> None:
         """Start `module:function`. The caller need not import it."""
@@ -65,25 +82,31 @@ class Child:
         try:
             answer = self.connection.recv()
         except (EOFError, ConnectionResetError):
-            code = self._process.wait()
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            raise DiedError(f"its process {how}{', perhaps for lack of memory' * (code == -9)}") from None
+            raise DiedError(_describe_death(self.process.wait())) from None
         if isinstance(answer, HpoError):
             raise answer
         return answer
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self.process.poll() is None
 
     def interrupt(self) -> None:
-        self._process.send_signal(signal.SIGINT)
+        self.process.send_signal(signal.SIGINT)
 
     def kill(self) -> None:
         self.busy = False
-        with self._process:
-            self._process.kill()
+        with self.process:
+            self.process.kill()
         self.connection.close()
+
+
+def _describe_death(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return f"its process was killed by signal {-code}, perhaps for lack of memory"
+    if code < 0:
+        return f"its process was killed by signal {-code}"
+    return f"its process exited with status {code}"
 
 
 def preload(module: str) -> None:

@@ -1,18 +1,17 @@
 """A worker's processes: one for each CPU trial, one for all the trials on each GPU, and one that publishes."""
 
-import shutil
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Self
 
 from joblib import cpu_count
 
-from hpo.errors import InputError
 from hpo.trust import Trust
-from hpo.work.child import Child, spawn
+from hpo.work.cards import Card, CardLane, CardSearch, has_driver, warn
+from hpo.work.child import Child, spawn_without_gpu
 from hpo.work.trial import Outcome
 from trainers import DEFAULT_MODELS, FAMILIES
 from trainers.contract import HUGE_TABLE
@@ -47,14 +46,20 @@ class Slot:
         return not self.child.busy and not self.claim and self.host.n_running < self.host.limit
 
     def clear(self) -> None:
-        self.claim, self.outcome = None, None
+        """Make the slot ready for its next trial."""
+        if self.outcome:
+            self.host.note(self.outcome)
+        self.claim = None
+        self.outcome = None
 
 
 class Host:
-    """One process, and the trials that it runs at once."""
+    """One process, and the trials that it runs at once: one on the CPU, or several on a card."""
 
     def __init__(self, device: str, children: Sequence[Child]) -> None:
-        self.device, self.slots, self.limit = device, [Slot(self, child) for child in children], len(children)
+        self.device = device
+        self.slots = [Slot(self, child) for child in children]
+        self.limit = len(children)
 
     @property
     def n_running(self) -> int:
@@ -65,20 +70,56 @@ class Host:
             slot.child.kill()
 
     def restart(self, fate: Outcome) -> None:
-        """Trials that were still running get `fate`."""
+        """Replace the process. Trials that were still running get `fate`."""
         self.kill()
-        for slot, child in zip(self.slots, spawn(len(self.slots)), strict=True):
+        for slot, child in zip(self.slots, self._start(), strict=True):
             slot.child = child
             if slot.claim and not slot.outcome:
                 slot.outcome = replace(fate, seconds=time.time() - slot.claim.started)
 
+    def _start(self) -> Sequence[Child]:
+        return [spawn_without_gpu()]
+
     def relieve(self, slot: Slot, outcome: Outcome) -> Outcome:
-        """What becomes of a trial that ran out of GPU memory: it runs again among fewer, until it is alone."""
-        if slot.alone:
-            self.limit = len(self.slots)  # the crowd was not to blame
-            return replace(outcome, state="pruned", reason="it does not fit in the GPU's memory", traceback="")
-        self.limit = max(1, min(self.limit, self.n_running) - 1)
-        return Outcome("waiting")
+        """Return what becomes of a trial that ran out of memory. On the CPU, nothing can be done for it."""
+        return outcome
+
+    def note(self, outcome: Outcome) -> None:
+        """Learn from how a trial ended. On the CPU, there is nothing to learn."""
+
+
+class CardHost(Host):
+    """The process of one card, which runs fewer trials at once when they run out of memory."""
+
+    def __init__(self, card: Card, lanes: Sequence[CardLane], n_slots: int) -> None:
+        super().__init__(card.device, lanes[:n_slots])
+        self._card = card
+        self._lanes = lanes  # the spare ones too, since closing a lane would end the process
+        self._on_last_try = False
+
+    def _start(self) -> Sequence[Child]:
+        self._lanes = self._card.start(len(self.slots))
+        return self._lanes
+
+    def relieve(self, slot: Slot, outcome: Outcome) -> Outcome:
+        """Have a trial that ran out of memory run again among fewer, then alone, and last in a new process."""
+        if not slot.alone:
+            self.limit = max(1, min(self.limit, self.n_running) - 1)
+            return Outcome("waiting")
+        had_new_process = sum(lane.n_trials for lane in self._lanes) == 1
+        if not had_new_process:
+            # Earlier trials leave memory behind, such as XGBoost's cache for each thread, that only this frees.
+            self.restart(Outcome("waiting"))
+            self._on_last_try = True
+            return Outcome("waiting")
+        self.limit = len(self.slots)  # the crowd was not to blame
+        return replace(outcome, state="pruned", reason="it does not fit in the GPU's memory", traceback="")
+
+    def note(self, outcome: Outcome) -> None:
+        """Run a full set of trials again once a last try is over: what filled the card went with the old process."""
+        if self._on_last_try and outcome.state != "waiting":
+            self._on_last_try = False
+            self.limit = len(self.slots)
 
 
 def share_out(n_slots: int | None, n_cores: int, n_gpus: int, *, cpu_work: bool = True) -> tuple[int, list[int]]:
@@ -87,11 +128,6 @@ def share_out(n_slots: int | None, n_cores: int, n_gpus: int, *, cpu_work: bool 
     n_lanes = most if n_slots is None else min(most, n_slots - min(spare, n_slots // 2))
     lanes = [len(range(i, n_lanes, n_gpus)) for i in range(min(n_gpus, n_lanes))]
     return spare if n_slots is None else n_slots - n_lanes, lanes
-
-
-def _has_driver() -> bool:
-    """Asking PyTorch takes seconds, which a machine without NVIDIA's driver is spared."""
-    return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
 
 
 class Crew:
@@ -109,43 +145,42 @@ class Crew:
     ) -> None:
         """`models` is None for all. With `all_cores`, fewer slots than cores get several threads each."""
         self._n_cores = n_cores or int(cpu_count())  # it respects affinity and container quotas
-        self._wanted, self._n_slots, self._all_cores, self._trust, self.models = (
-            device,
-            n_slots,
-            all_cores,
-            trust,
-            models,
-        )
-        self.hosts = [Host("cpu", spawn()) for _ in range(share_out(n_slots, self._n_cores, 0)[0])]
+        self._n_slots = n_slots
+        self._all_cores = all_cores
+        self._trust = trust
+        self._needs_gpus = device == "cuda"
+        self.models = models
+
+        n_cpu_slots, _ = share_out(n_slots, self._n_cores, 0)
+        self.hosts = [Host("cpu", [spawn_without_gpu()]) for _ in range(n_cpu_slots)]
         known = [model for model in FAMILIES if model in (models or DEFAULT_MODELS)]
-        for i, slot in enumerate(self.slots if known else ()):
-            self._preload(slot, known[i % len(known)])
-        self._probe: list[Child] = []
-        could_gain = bool({"mlp", "xgboost"} & set(known)) and _has_driver()
-        if self.hosts and (device == "cuda" or (device == "auto" and could_gain)):
-            self._probe = spawn(TRIALS_PER_GPU)
-            self._probe[0].call("trainers.devices:count_gpus")
-        self.publisher = spawn()[0]
+        for slot, model in zip(self.slots, itertools.cycle(known)):
+            self._preload(slot, model)
+
+        could_gain = bool({"mlp", "xgboost"} & set(known)) and has_driver()
+        wants_gpus = self._needs_gpus or (device == "auto" and could_gain)
+        self._search = CardSearch() if self.hosts and wants_gpus else None
+        self.publisher = spawn_without_gpu()
         self.publisher.call("hpo.stores.client:warm_up")
 
     def _preload(self, slot: Slot, model: str) -> None:
         slot.child.call("hpo.work.trial:import_lean", FAMILIES[model].modules, self._trust)
 
-    def find_gpus(self) -> None:
-        """Put every visible GPU to work. Raises if one was asked for and there is none."""
-        if not (probe := self._probe):
+    def find_gpus(self, say: Callable[[str], None] = warn) -> None:
+        """Put every usable card to work, and report the others. Under `--device cuda` those are an error."""
+        if self._search is None:
             return
-        n_gpus = probe[0].result()
-        if not n_gpus and self._wanted == "cuda":
-            raise InputError("--device cuda: PyTorch finds no usable GPU. Use --device cpu or auto.")
-        n_cpu, lanes = share_out(self._n_slots, self._n_cores, n_gpus, cpu_work=self.models != ["mlp"])
-        self.shrink(n_cpu)
-        for i, n_lanes in enumerate(lanes):  # the process that counted them has PyTorch loaded
-            self.hosts.append(Host(f"cuda:{i}", spawn(n_lanes) if i else probe[:n_lanes]))
-            self._preload(self.hosts[-1].slots[0], "mlp")
-        self._unused, self._probe = probe, []  # closing a lane would end its process
-        if not lanes:
-            probe[0].kill()
+        usable = self._search.finish(say, required=self._needs_gpus)
+        self._search = None
+        n_cpu_slots, n_lanes = share_out(self._n_slots, self._n_cores, len(usable), cpu_work=self.models != ["mlp"])
+        self.shrink(n_cpu_slots)
+        for i, (card, lanes) in enumerate(usable.items()):
+            if i < len(n_lanes):
+                host = CardHost(card, lanes, n_lanes[i])
+                self.hosts.append(host)
+                self._preload(host.slots[0], "mlp")
+            else:
+                lanes[0].kill()
 
     @property
     def slots(self) -> list[Slot]:
@@ -178,9 +213,11 @@ class Crew:
 
     @property
     def children(self) -> list[Child]:
-        return [*(slot.child for slot in self.slots), *self._probe, self.publisher]
+        return [*(slot.child for slot in self.slots), self.publisher]
 
     def close(self) -> None:
+        if self._search:
+            self._search.close()
         for child in self.children:
             child.kill()
 

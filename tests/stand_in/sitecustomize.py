@@ -2,7 +2,9 @@
 
 STAND_IN=SECONDS|die|hang  `lightgbm` keeps its space but sleeps, kills its process or hangs, then fits a ridge.
 STAND_IN_GPUS=N,ROOM       there are N GPUs, each with memory for ROOM trials. `mlp` sleeps and fits a ridge; at
-                           width 999 it never fits, and at 666 it breaks the context the first time.
+                           width 999 it never fits, and at 666 it breaks the context the first time. After a
+                           trial of width 500 or 501, the card is full until its process ends.
+STAND_IN_TOO_OLD=NAME      the card of this name in CUDA_VISIBLE_DEVICES can run no kernel.
 STAND_IN_CONCLUDE=FILE     building the ensemble touches FILE and hangs.
 STAND_IN_HOSTS=name:port=port,...  these service names reach loopback ports, as Compose's network would.
 """
@@ -35,14 +37,33 @@ if gpus := os.environ.get("STAND_IN_GPUS"):
     from trainers import FAMILIES, devices
 
     n_gpus, room = map(int, gpus.split(","))
-    devices.count_gpus, on_card, broken = lambda: n_gpus, [], []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    on_card = []
+    broken = []
+    left_behind = []
+
+    def why_unusable(device):
+        if visible == os.environ.get("STAND_IN_TOO_OLD"):
+            return "CUDA error: no kernel image is available for execution on the device"
+        return None
+
+    devices.count_gpus = lambda: n_gpus
+    devices.why_unusable = why_unusable
 
     def fit_on_card(training):
-        width, device = training.params["width"], training.device
+        width = training.params["width"]
+        device = training.device
+        if device != "cpu":
+            assert device == "cuda:0", "invalid device ordinal"
+            assert visible, "no card is visible"
+            assert "," not in visible, "other cards are visible"
+            assert not why_unusable(device)
         on_card.append(width)
         try:
-            if len(on_card) > room or width == 999:
+            if len(on_card) > room or width == 999 or left_behind:
                 raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 MiB")
+            if width in (500, 501):
+                left_behind.append(width)
             time.sleep(0.6)
             if width == 666 and not Path("broke").exists():
                 broken.append(Path("broke").touch())

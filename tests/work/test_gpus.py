@@ -1,10 +1,14 @@
 """How a worker uses its GPUs, with real processes and stores, and a stand-in for the card."""
 
+import os
 from collections import Counter
 
 import pytest
 
-from hpo.work.crew import share_out
+from hpo.errors import InputError
+from hpo.trust import Trust
+from hpo.work.crew import Crew, share_out
+from hpo.work.trial import Outcome
 from tests.helpers import QUICK_LIGHTGBM, ROOT
 
 
@@ -12,6 +16,24 @@ def run(place, gpus, widths, *flags, **models):
     sweep = place.sweep_file(models={"mlp": {"space": {"width": widths}}, **models}, search={"method": "grid"})
     env = {"PYTHONPATH": str(ROOT / "tests/stand_in"), "STAND_IN_GPUS": gpus}
     return place.run("run", sweep, "--device", "cuda", *flags, **env).stderr, place.ledger()
+
+
+@pytest.fixture
+def three_cards(tmp_path, monkeypatch):
+    """Processes started from here find a driver, and the cards 5, GPU-ab and 2."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/stand_in"))
+    monkeypatch.setenv("STAND_IN_GPUS", "3,8")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,2")
+
+
+def visible_cards(child):
+    if child.busy:
+        child.result()
+    child.call("os:getenv", "CUDA_VISIBLE_DEVICES")
+    return child.result()
 
 
 def most_at_once(trials):
@@ -51,6 +73,61 @@ def test_running_out_of_memory_lowers_the_concurrency_and_only_what_never_fits_i
     assert [(t.params["width"], t.reason) for t in ledger.having("pruned")] == [
         (999, "it does not fit in the GPU's memory")
     ]
+
+
+def test_memory_that_earlier_trials_left_behind_prunes_no_trial(place):
+    _, ledger = run(place, "1,8", [500, 501], "--workers", 1)
+    assert [trial.state for trial in ledger.trials.values()] == ["complete", "complete"]
+
+
+def test_a_card_runs_a_full_set_of_trials_again_after_a_last_try(three_cards, monkeypatch):
+    monkeypatch.setenv("STAND_IN_GPUS", "1,8")
+    with Crew(4, "cuda", ["mlp"], Trust(), n_cores=1) as crew:
+        crew.find_gpus()
+        slot = crew.slots[0]
+        slot.child.n_trials = 2
+        slot.alone = True
+        slot.host.limit = 1
+        old_process = slot.child
+        slot.outcome = slot.host.relieve(slot, Outcome("failed", fault="memory"))
+        assert slot.outcome.state == "waiting"
+        assert not old_process.alive
+        slot.clear()
+        assert slot.host.limit == 1
+        slot.outcome = Outcome("complete")
+        slot.clear()
+        assert slot.host.limit == 4
+
+
+def test_each_process_sees_only_its_own_card_or_none_after_a_restart_too(three_cards, monkeypatch):
+    monkeypatch.setenv("STAND_IN_TOO_OLD", "5")
+    said = []
+    with Crew(None, "auto", None, Trust(), n_cores=3) as crew:
+        crew.find_gpus(said.append)
+        expected = {"cpu": "", "cuda:1": "GPU-ab", "cuda:2": "2"}
+        assert {host.device: visible_cards(host.slots[0].child) for host in crew.hosts} == expected
+        for host in crew.hosts:
+            host.restart(Outcome("waiting"))
+        assert {host.device: visible_cards(host.slots[0].child) for host in crew.hosts} == expected
+        assert visible_cards(crew.publisher) == ""
+    (report,) = said
+    assert "cuda:0 is passed over" in report
+    assert "no kernel image" in report
+
+
+def test_under_auto_the_cpu_takes_over_from_the_only_card_if_it_cannot_run_our_kernels(three_cards, monkeypatch):
+    monkeypatch.setenv("STAND_IN_GPUS", "1,8")
+    monkeypatch.setenv("STAND_IN_TOO_OLD", "5")
+    with Crew(None, "auto", ["mlp"], Trust(), n_cores=2) as crew:
+        crew.find_gpus()
+        assert [host.device for host in crew.hosts] == ["cpu", "cpu"]
+
+
+def test_under_cuda_a_card_that_cannot_run_our_kernels_is_an_error(three_cards, monkeypatch):
+    monkeypatch.setenv("STAND_IN_TOO_OLD", "2")
+    refused = pytest.raises(InputError, match=r"cuda:2 cannot run .* no kernel image")
+    with Crew(None, "cuda", None, Trust(), n_cores=1) as crew, refused:
+        crew.find_gpus()
 
 
 def test_a_broken_context_restarts_the_process_and_its_trials_run_again(place):
