@@ -1,15 +1,18 @@
 """Serve the Optuna dashboard: `python -m hpo.dashboard HOST PORT`, with OPTUNA_STORAGE set.
 
 The dashboard has no authentication of its own. With HPO_DASHBOARD_PASSWORD set, it asks for that password.
+It answers to IP addresses, `localhost`, HOST and the name in HPO_HOST, and to no other name.
 """
 
 import base64
 import hmac
+import ipaddress
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from socketserver import ThreadingMixIn
+from urllib.parse import urlsplit
 from wsgiref.simple_server import WSGIServer, make_server
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -35,14 +38,25 @@ def _guarded(application: WSGIApplication, password: str) -> WSGIApplication:
     return guard
 
 
-def _local_only(application: WSGIApplication) -> WSGIApplication:
-    """A web page can point its own name at 127.0.0.1, and the browser would then let it delete studies."""
+def is_own_host(header: str, names: Collection[str]) -> bool:
+    """Return whether a Host header holds one of `names` or an IP address, neither of which a stranger can redirect."""
+    try:
+        host = urlsplit(f"//{header}").hostname or ""
+        if host not in names:
+            ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _checking_host(application: WSGIApplication, names: Collection[str]) -> WSGIApplication:
+    """Refuse other names: a web page can point its own at this server, and then read or delete studies."""
 
     def guard(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if environ.get("HTTP_HOST", "").split(":")[0] in ("127.0.0.1", "localhost"):
+        if is_own_host(environ.get("HTTP_HOST", ""), names):
             return application(environ, start_response)
         start_response("403 Forbidden", [])
-        return [b"Open this at 127.0.0.1 or localhost.\n"]
+        return [b"Open this at localhost or an IP address, or set HPO_HOST to the name that you use.\n"]
 
     return guard
 
@@ -53,8 +67,10 @@ def main(host: str, port: str) -> None:
     application: WSGIApplication = optuna_dashboard.wsgi(storage)
     if password := os.environ.get("HPO_DASHBOARD_PASSWORD"):
         application = _guarded(application, password)
-    if host == "127.0.0.1":
-        application = _local_only(application)
+    names = {"localhost", host.lower()}
+    if public_name := os.environ.get("HPO_HOST"):
+        names.add(public_name.lower())
+    application = _checking_host(application, names)
     make_server(host, int(port), application, _Server).serve_forever()
 
 
