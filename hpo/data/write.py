@@ -1,6 +1,7 @@
 """Write tables and pages, whole or not at all, and never over an input."""
 
 import csv
+import os
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,12 +19,19 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 
 
 def check_output(out: Path, inputs: Iterable[str | Path | None], suffixes: Collection[str] = TABLE_SUFFIXES) -> None:
-    if any(path and out.exists() and Path(path).exists() and out.samefile(path) for path in inputs):
+    """Raise unless `out` can be written, so that the work for it is not done in vain."""
+    existing = [path for path in inputs if path and Path(path).exists()]
+    if out.exists() and any(out.samefile(path) for path in existing):
         raise InputError(f"The output would overwrite the input table {out}. Choose another name.")
     if out.suffix.lower() not in suffixes or out.is_dir():
         raise InputError(f"The output must be a file ending in {', '.join(suffixes)}; found {out}.")
     if not out.parent.is_dir():
         raise InputError(f"The output's folder {out.parent} does not exist.")
+    if not os.access(out.parent, os.W_OK | os.X_OK):
+        raise InputError(
+            f"User {os.getuid()} cannot write to the output's folder {out.parent.resolve()}, "
+            f"which belongs to user {out.parent.stat().st_uid}. Choose another folder."
+        )
 
 
 @contextmanager
