@@ -54,7 +54,8 @@ def main():
     print(f"300 s against 60 s on {len(longer)} tables:", change(losses("hpo", 300, longer), losses("hpo", 60, longer)))
     ours = results.xs("hpo", level="entrant").reset_index()
     print("largest overrun:", (ours.wall - ours.budget).max().round(1), "s")
-    places = [np.digitize(row.loss, [row.estimate["low"], row.estimate["high"]]) for row in ours.itertuples()]
+    with_interval = [row for row in ours.itertuples() if row.estimate["low"] is not None]
+    places = [np.digitize(row.loss, [row.estimate["low"], row.estimate["high"]]) for row in with_interval]
     print("test loss below, inside and above the interval:", np.bincount(places, minlength=3))
 
     figure, axes = plt.subplots(2, 4, figsize=(13, 6), layout="constrained")

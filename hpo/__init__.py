@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING
 
 STARTED = time.time()  # the command's time budget counts from here, before the slow imports
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "DataWarning",
     "HpoError",

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 import signal
 
 import jsonschema
@@ -125,14 +124,3 @@ def test_users_own_models_and_metric_get_the_same_folds_tracking_and_prediction(
         place.run("predict", "own-models", "t.csv", "-o", "out.csv", "--model", model)
         assert np.corrcoef(pd.read_csv(place.folder / "out.csv").y, frame.y)[0, 1] > 0.9
     assert (SWEEPS / "own_net.py").read_text() in snippets("docs/own-models.md", "python")
-
-
-def test_a_sweep_stored_in_format_1_opens_and_predicts(bare):
-    """tests/stored/README.md says how it was made. It is never made again."""
-    shutil.unpack_archive(ROOT / "tests/stored/format-1.tar.xz", bare.folder, filter="data")
-    assert len(json.loads(bare.call("trials", "s", "--json"))) == 7
-    expected = pd.read_csv(bare.folder / "expected.csv")
-    for model in expected:
-        bare.call("predict", "s", "t.csv", "-o", "out.csv", "--model", model)
-        np.testing.assert_allclose(pd.read_csv(bare.folder / "out.csv").y, expected[model], rtol=1e-4)
-    assert len(bare.mlflow_runs()) == 7

@@ -158,7 +158,7 @@ class SweepResult:
         self._models: dict[str, Model] = {}
         self.summary: dict[str, Any] = summarise(self._ledger)  # what `hpo status --json` prints
         self.best: dict[str, Any] = self.summary["best"]  # model, number, score, params, ...
-        self.estimate: dict[str, float] = self.summary["estimate"]  # score, low, high
+        self.estimate: dict[str, Any] = self.summary["estimate"]  # score, low, high; and reason, if those two are None
 
     def __repr__(self) -> str:
         from hpo.results.summary import answer

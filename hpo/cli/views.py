@@ -10,6 +10,7 @@ from rich.text import Text
 from hpo.cli.display import duration, errors, plain, say, table
 from hpo.results.interval import number, spell_interval
 from hpo.results.summary import Document, answer, summarise
+from trainers.space import identity
 
 if TYPE_CHECKING:
     from hpo.data.prepare import Prepared
@@ -127,7 +128,11 @@ def comparison(found: list[Document]) -> str:
 
 
 def _value(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value).lower()
+    """Return a parameter's value as short text, in which 1, 1.0 and true differ."""
+    if not isinstance(value, float):
+        return str(value).lower()
+    text = f"{value:.3g}"
+    return f"{text}.0" if value.is_integer() and text.lstrip("-").isdigit() else text
 
 
 def trials(found: list[Document]) -> str:
@@ -135,7 +140,7 @@ def trials(found: list[Document]) -> str:
     values: dict[tuple[str, str], set[object]] = {}
     for each in found:
         for name, value in each["params"].items():
-            values.setdefault((each["model"], name), set()).add(value)
+            values.setdefault((each["model"], name), set()).add(identity(value))
 
     def row(each: Document) -> list[object]:
         params = " ".join(f"{k}={_value(v)}" for k, v in each["params"].items() if len(values[each["model"], k]) > 1)

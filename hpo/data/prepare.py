@@ -98,6 +98,7 @@ def prepare(spec: Spec, trust: Trust | None = None, *, format_1: Schema | None =
     if held_out.any():
         rows = {key: values[~held_out] for key, values in rows.items() if len(values)}
         ids = None if ids is None else ids.filter(~held_out)
+    leaves_out_copies = spec.validation.method == "leave_one_out" and copies.originals is not None
     table = Table(
         **{key: values for key, values in rows.items() if len(values)},
         **{f"test_{key}": values for key, values in test_rows.items()},
@@ -105,6 +106,7 @@ def prepare(spec: Spec, trust: Trust | None = None, *, format_1: Schema | None =
         ids=np.empty(0) if ids is None else pack_ids(ids),
         forward=np.array(spec.validation.method == "time"),
         class_weights=read_class_weights(data, target),
+        copies_left_out=np.array([True] if leaves_out_copies else []),
     )
     if trust:
         check_code(spec, trust)

@@ -1,10 +1,12 @@
 """Describe how a table was understood. This is shown to the user, and never used in training."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from hpo.data.prepare import Prepared
+from trainers.target_scale import magnitude
 from trainers.watch import Array
 
 LIKELY_LEAK = 0.94
@@ -51,8 +53,12 @@ def _associations(prepared: Prepared) -> dict[str, tuple[float, bool]]:
     The correlation is Pearson's, or the correlation ratio (0 to 1) where either side has unordered classes.
     """
     table, n_classes = prepared.table, len(prepared.schema.labels)
-    step = -(-len(table.y) // _SAMPLE)
-    x, y, found = table.x[::step], table.y[::step], {}
+    step = math.ceil(len(table.y) / _SAMPLE)
+    x = table.x[::step]
+    y = table.y[::step]
+    if not n_classes:
+        y = y / magnitude(y)  # or its squares may overflow
+    found = {}
     for column, span in prepared.schema.spans:
         values = x[:, span[0]].astype(np.float64)
         known = ~np.isnan(values)

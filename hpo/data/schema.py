@@ -110,6 +110,11 @@ class Schema(BaseModel, frozen=True):
     id_named: bool = False  # by the user, rather than found
 
     @property
+    def in_format_1(self) -> bool:
+        """Whether this was stored by the first release, which read some columns and dealt some folds another way."""
+        return self.n_rows is None
+
+    @property
     def used(self) -> list[Column]:
         """The columns that become features."""
         return [column for column in self.columns if column.kind != "ignored"]

@@ -55,6 +55,7 @@ class Table:
     test_units: Array = field(default_factory=_absent)
     forward: Array = field(default_factory=lambda: np.array(False))  # folds train on earlier rows only
     class_weights: Array = field(default_factory=_absent)  # by class; NaN balances them in each fold
+    copies_left_out: Array = field(default_factory=_absent)  # [True] if each fold is one row with its copies
     row_numbers: Array = field(default_factory=_absent)  # in the file. This and `ids` only label output.
     ids: Array = field(default_factory=_absent)  # see `roles.pack_ids`
 
@@ -89,7 +90,8 @@ class Table:
     @property
     def pooled(self) -> bool:
         """Leave-one-out: a fold has no score of its own."""
-        return len(self.folds) == len(self.y) and len(self.fold) == 1
+        one_row_each = len(self.folds) == len(self.y) and len(self.fold) == 1
+        return one_row_each or bool(self.copies_left_out.any())
 
     @property
     def delivered(self) -> list[int]:

@@ -161,7 +161,7 @@ def _offset_and_unit(column: Column) -> tuple[float, float]:
     """Return what was taken off the column's values to make its features, and what they were then divided by."""
     if column.kind != "numeric":
         return 0.0, 1.0
-    return column.offset, 1.0
+    return column.offset, 1 / column.scale
 
 
 def varying(trials: Sequence[Trial]) -> dict[str, list[Any]]:

@@ -5,7 +5,6 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from hpo.errors import InputError
-from hpo.metrics import find_metric
 from hpo.results.blend import tune
 from hpo.results.estimate import build_ensemble, interval
 from hpo.results.recipe import Recipe
@@ -42,7 +41,7 @@ def conclude(ledger: Ledger, files: Files) -> Result:
     def crossfit(trial: int) -> Array:
         return files.predictions(ledger.trials[trial])["crossfit"]
 
-    recipe, estimate = build_ensemble(scorer, table.rows[table.validated], candidates, crossfit, table.judged)
+    recipe, estimate = build_ensemble(scorer, table.validated_rows, candidates, crossfit, table.judged)
     test = None
     if len(table.test_y):
         test = interval(scorer, table.test_rows, recipe.decided(stored_blend(ledger, files, recipe, "test")))
@@ -78,13 +77,18 @@ def choose_recipe(ledger: Ledger, files: Files, choice: str) -> Recipe:
         find_trial(ledger, "best")
         return (ledger.result or conclude(ledger, files)).recipe
     trial = find_trial(ledger, choice)
-    if not find_metric(ledger.sweep.metric).weigh:
+    if ledger.sweep.spec.task == "regression":
         return Recipe(members={trial.id: 1.0})
-    rows = files.table.rows[files.table.validated]
+    rows = files.table.validated_rows
     return tune(files.scorer, {trial.id: 1.0}, rows, files.predictions(trial)["crossfit"])
 
 
 def open_model(ledger: Ledger, files: Files, recipe: Recipe) -> "Model":
+    from hpo.data.decoding import is_unicode
     from hpo.results.model import Model
 
-    return Model(files.schema, recipe, {trial: files.checkpoint(ledger.trials[trial]) for trial in recipe.members})
+    schema = files.schema
+    encoding = ledger.sweep.spec.data.encoding
+    if schema.in_format_1 and encoding and not is_unicode(encoding):  # that format kept it in the spec alone
+        schema = schema.model_copy(update={"encoding": encoding})
+    return Model(schema, recipe, {trial: files.checkpoint(ledger.trials[trial]) for trial in recipe.members})

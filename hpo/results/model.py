@@ -58,7 +58,7 @@ class Model:
             raise InputError(f"{source.where} has no rows of data.")
         predictions = np.concatenate(batches)
         if self.schema.labels and not proba:
-            predictions = self.classes[self.recipe.decided(predictions).argmax(1)]
+            predictions = self.classes[self.recipe.labels(predictions)]
         return predictions, encoder.notices
 
     @property

@@ -68,7 +68,7 @@ def _output(model: Model, encoder: Encoder, sheet: Sheet, proba: bool) -> pa.Tab
     if proba:
         columns += zip(schema.labels, predictions.T, strict=True)
     elif schema.labels:
-        columns.append((schema.target, pa.array(schema.labels).take(model.recipe.decided(predictions).argmax(1))))
+        columns.append((schema.target, pa.array(schema.labels).take(model.recipe.labels(predictions))))
     else:
         columns.append((schema.target, predictions))
     return pa.table([values for _, values in columns], [name for name, _ in columns])

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hpo.data.prepare import Prepared
+from hpo.data.prepare import Prepared, prepare
 from hpo.errors import InputError
 from hpo.metrics import Scorer
 from hpo.spec.types import Spec
@@ -21,6 +21,7 @@ from hpo.work.libraries import installed_versions
 
 __all__ = ["connect", "submit"]
 _POLL_SECONDS = 0.2
+_MAX_SHARE_OF_COPIES = 0.02  # of the rows; real tables often have a few copies, which barely move a score
 
 
 def submit(database: Database, prepared: Prepared, started: float | None, worker: str | None = None) -> Ledger:
@@ -29,6 +30,9 @@ def submit(database: Database, prepared: Prepared, started: float | None, worker
     `worker` is about to run it. It is recorded at once, so that a second command finds the sweep running.
     """
     spec = prepared.spec
+    ledger = Ledger(database, spec.name).refresh()
+    if ledger.exists:
+        prepared = _as_stored(prepared, ledger)
     sweep = Sweep(
         key=uuid.uuid4().hex[:12],
         spec=spec,
@@ -38,7 +42,6 @@ def submit(database: Database, prepared: Prepared, started: float | None, worker
         baseline=_baseline(prepared),
         versions=installed_versions(),
     )
-    ledger = Ledger(database, spec.name).refresh()
     workers_before = ledger.workers
     seconds_waited = _wait_for_heartbeat(ledger, sweep, workers_before)
     with database.exclusive(f"submit {spec.name}"):
@@ -63,6 +66,32 @@ def submit(database: Database, prepared: Prepared, started: float | None, worker
                 shutil.rmtree(files.root, ignore_errors=True)
             raise
     return ledger
+
+
+def _as_stored(prepared: Prepared, ledger: Ledger) -> Prepared:
+    """Return the table as format 1 prepared it, if that is how the stored sweep has this same data."""
+    stored = ledger.sweep
+    if data_hash(prepared.table, prepared.schema) == stored.data_hash:
+        return prepared
+    roles = {"drop", "categorical", "features", "id"}
+    if stored.spec.data.model_dump(include=roles) != prepared.spec.data.model_dump(include=roles):
+        return prepared
+    schema = Files(ledger).schema
+    if not schema.in_format_1 or set(schema.header) != set(prepared.schema.header):
+        return prepared
+    try:
+        as_stored = prepare(prepared.spec, format_1=schema)
+    except InputError:
+        return prepared
+    if data_hash(as_stored.table, as_stored.schema) != stored.data_hash:
+        return prepared
+    copies = prepared.copies
+    if not copies.expected and copies.count > _MAX_SHARE_OF_COPIES * stored.n_rows:
+        raise InputError(
+            f"Cannot resume {ledger.name!r}: {copies.count:,} rows are copies of others, and its folds put copies on "
+            "both sides, which flatters its scores. Start a new sweep with another --name."
+        )
+    return as_stored
 
 
 def _start(ledger: Ledger, files: Files, sweep: Sweep, started: float | None) -> None:

@@ -67,17 +67,24 @@ def test_test_rows_that_copy_training_rows_are_counted(tmp_path):
     assert found.notices == ("Test rows that are copies of training rows, and so flatter the test score: 10.",)
 
 
-@pytest.mark.parametrize("times", [2, 3])
-def test_the_interval_covers_the_score_on_new_rows_when_every_row_is_repeated(tmp_path, times):
-    rng = np.random.default_rng(0)
+def estimate_and_score_on_new_rows(folder, times, seed):
+    rng = np.random.default_rng(seed)
     x = rng.normal(size=(3300, 4)).astype(np.float32)
     y = x[:, 0] + rng.normal(size=3300)
     frame = pd.DataFrame(x[:300], columns=list("abcd")).assign(y=y[:300])
-    found = prepared(tmp_path, repeated(frame, times), data__drop=["original"])
+    found = prepared(folder, repeated(frame, times), data__drop=["original"])
     scorer = Scorer("rmse")
     problem = found.table.problem(found.shape, scorer)
-    training = train("lightgbm", problem, tmp_path / "m", {"num_leaves": 16, "n_estimators": 300})
+    training = train("lightgbm", problem, folder / str(seed), {"num_leaves": 16, "n_estimators": 300})
     crossfit = found.table.out_of_fold([watch.crossfit for watch in training.watches])
     _, estimate = build_ensemble(scorer, found.table.rows, [1], lambda _: crossfit)
-    on_new_rows = scorer.score(y[300:], find_family("lightgbm").load(training.folder)(x[300:]))
-    assert estimate.low < on_new_rows < estimate.high
+    return estimate, scorer.score(y[300:], find_family("lightgbm").load(training.folder)(x[300:]))
+
+
+@pytest.mark.parametrize("times", [2, 3])
+def test_the_interval_covers_the_score_on_new_rows_when_every_row_is_repeated(tmp_path, times):
+    """The folds' mean model beats each fold's own, so the estimate errs a little on the cautious side."""
+    results = [estimate_and_score_on_new_rows(tmp_path, times, seed) for seed in range(20)]
+    assert sum(score > estimate.high for estimate, score in results) <= 1
+    assert sum(estimate.low < score < estimate.high for estimate, score in results) >= 15
+    assert np.mean([estimate.score / score for estimate, score in results]) == pytest.approx(1, abs=0.05)

@@ -4,6 +4,7 @@ import json
 import textwrap
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from hpo.data.table import Rows
@@ -105,3 +106,20 @@ def test_a_recipe_of_the_first_format_gives_the_likeliest_class_and_is_stored_as
     recipe = Recipe(**stored)
     assert recipe.labels(np.array([[0.8, 0.2], [0.4, 0.6]])).tolist() == [0, 1]
     assert json.loads(recipe.model_dump_json()) == stored
+
+
+def test_predict_writes_the_labels_that_were_scored_or_says_why_it_cannot(place):
+    sweep = place.sweep_file("binary", n=400, models=["linear"], budget={"trials": 1})
+    place.run("run", sweep, "--metric", "min:deciding.cost", "--workers", 1)
+    place.call("predict", "s", "t.csv", "-o", "labels.csv")
+    place.call("predict", "s", "t.csv", "-o", "proba.csv", "--proba")
+    probability = pd.read_csv("proba.csv")["yes"]
+    is_positive = pd.read_csv("labels.csv").y == "yes"
+    assert probability[is_positive].min() < 0.4  # a missed positive costs ten times a false alarm
+    assert probability[is_positive].min() > probability[~is_positive].max()
+
+    place.run("run", sweep, "--metric", "min:deciding.with_review", "--name", "review", "--workers", 1)
+    for model in ("ensemble", "linear"):
+        with pytest.raises(InputError, match="gives no labels"):
+            place.call("predict", "review", "t.csv", "-o", "none.csv", "--model", model)
+    assert not (place.folder / "none.csv").exists()
