@@ -53,7 +53,7 @@ class Blender:
         picks, losses = [], []
         for n in range(1, n_picks + 1):
             np.add(errors, total, out=blends)
-            blends *= np.float32(1 / n)
+            blends *= blends.dtype.type(1 / n)
             each = self._losses(blends, chosen, sizes)
             picks.append(int(each.argmin()))
             losses.append(each[picks[-1]])

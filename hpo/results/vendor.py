@@ -19,10 +19,9 @@ from hpo.errors import InputError
 _ENTRY = "hpo.results.served"
 _OURS = ("hpo", "trainers")
 _ROOT = Path(__file__).parents[2]
-_KNOWN = {"sklearn": "scikit-learn"} | {
-    name: name
-    for name in ("numpy", "pandas", "pyarrow", "pydantic", "safetensors", "lightgbm", "xgboost", "torch", "skops")
-}  # looking a name up reads every installed package's list of files
+# Looking a name up reads every installed package's list of files, so the usual ones are listed here.
+_USUAL = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "lightgbm", "xgboost", "torch", "skops")
+_KNOWN = {"sklearn": "scikit-learn"} | {name: name for name in _USUAL}
 
 
 def _file(module: str) -> Path | None:

@@ -1,6 +1,7 @@
 """With this folder on PYTHONPATH, every Python process gets what the environment asks for.
 
 STAND_IN=SECONDS|die|hang  `lightgbm` keeps its space but sleeps, kills its process or hangs, then fits a ridge.
+STAND_IN_MEET=N,FOLDER     with STAND_IN, no trial ends before N workers have each begun one. They sign in FOLDER.
 STAND_IN_GPUS=N,ROOM       there are N GPUs, each with memory for ROOM trials. `mlp` sleeps and fits a ridge; at
                            width 999 it never fits, and at 666 it breaks the context the first time. After a
                            trial of width 500 or 501, the card is full until its process ends.
@@ -14,12 +15,21 @@ import time
 
 if behaviour := os.environ.get("STAND_IN"):
     from dataclasses import replace
+    from pathlib import Path
 
     from trainers import FAMILIES
 
     linear = FAMILIES["linear"]
 
+    def wait_for_other_workers(meeting):
+        n_workers, folder = meeting.split(",", 1)
+        Path(folder, f"met-{os.getppid()}").touch()
+        while len(list(Path(folder).glob("met-*"))) < int(n_workers):
+            time.sleep(0.1)
+
     def fit(training):
+        if meeting := os.environ.get("STAND_IN_MEET"):
+            wait_for_other_workers(meeting)
         if behaviour == "die":
             os.kill(os.getpid(), 9)
         time.sleep(10**6 if behaviour == "hang" else float(behaviour))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.helpers import ROOT
 from tests.servers import missing
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
@@ -20,6 +21,7 @@ def test_a_sweep_runs_on_ray_workers(place):
     script = f"""ip link set lo up
         export PATH={Path(sys.executable).parent}:$PATH RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
         export RAY_AUTH_MODE=token RAY_AUTH_TOKEN={secrets.token_hex()}
+        export PYTHONPATH={ROOT}/tests/stand_in STAND_IN=0 STAND_IN_MEET=2,{place.folder}
         export RAY_TMPDIR=$(mktemp -d); trap 'rm -rf $RAY_TMPDIR' EXIT
         ray start --head --node-ip-address 127.0.0.1 --port 6399 --num-cpus 2 --include-dashboard false \
             --disable-usage-stats --object-store-memory 100000000 >&2

@@ -88,7 +88,7 @@ def signal_all(process, number):
 
 @pytest.mark.parametrize("store", ["sqlite", "postgresql"])
 def test_eight_runs_at_once_on_empty_stores_share_exactly_the_budget(bare, store, request):
-    bare.env = {"PYTHONPATH": STAND_IN, "STAND_IN": "0.5"}
+    bare.env = {"PYTHONPATH": STAND_IN, "STAND_IN": "0", "STAND_IN_MEET": f"8,{bare.folder}"}
     if store == "postgresql":
         postgres = request.getfixturevalue("postgres")
         bare.env |= {"OPTUNA_STORAGE": postgres.new_database(), "MLFLOW_TRACKING_URI": postgres.new_database()}
@@ -97,7 +97,7 @@ def test_eight_runs_at_once_on_empty_stores_share_exactly_the_budget(bare, store
     ended(*[bare.start(*command) for _ in range(8)], seconds=150)
     ledger = cluster.check_whole(40)
     assert len(ledger.trials) == 40
-    assert len({trial.worker for trial in ledger.trials.values()}) > 2
+    assert len({trial.worker for trial in ledger.trials.values()}) == 8
     assert [trial.number for trial in bare.optuna_trials("lightgbm", cluster.name)] == list(range(40))
     bare.run(*command)
     assert len(bare.ledger(cluster.name).trials) == 40
