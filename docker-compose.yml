@@ -58,7 +58,7 @@ services:
 
   initialise:
     <<: *image
-    command: [python, -m, hpo.initialise, /run/logins]
+    command: [python, -m, hpo.servers.initialise, /run/logins]
     user: root
     environment:
       PGHOST: /var/run/postgresql
@@ -101,7 +101,7 @@ services:
 
   dashboard:
     <<: *image
-    command: [python, -m, hpo.dashboard, 0.0.0.0, "8080"]
+    command: [python, -m, hpo.servers.dashboard, 0.0.0.0, "8080"]
     environment:
       <<: *login
       OPTUNA_STORAGE: postgresql://dashboard@postgres:5432/optuna
@@ -132,7 +132,7 @@ services:
       args:
         TORCH: ${HPO_TORCH:-cu130}
     pull_policy: build
-    command: [python, -m, hpo.work.cards]
+    command: [python, -m, hpo.runtime.cards]
     restart: "no"
 
   gpu-worker:

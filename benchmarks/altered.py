@@ -5,18 +5,18 @@ import sys
 from dataclasses import replace
 
 from hpo.cli import main
-from hpo.search import racing
-from hpo.search.planner import Planner
-from hpo.search.study import Study
+from hpo.search import pruners
+from hpo.search.scheduler import Scheduler
+from hpo.search.searcher import Study
 from trainers import FAMILIES
 
 
 def no_first_configurations():
-    FAMILIES.update({name: replace(family, starts=lambda shape: []) for name, family in FAMILIES.items()})
+    FAMILIES.update({name: replace(family, portfolio=lambda shape: []) for name, family in FAMILIES.items()})
 
 
 def equal_time():
-    Planner._promise = lambda self, study: 1 / study.spent(timed=True) if study.trials else math.inf
+    Scheduler._promise = lambda self, study: 1 / study.spent(timed=True) if study.trials else math.inf
 
 
 def no_sizing():
@@ -25,7 +25,7 @@ def no_sizing():
 
 
 def no_screening():
-    racing.SCREENED_ROWS = math.inf
+    pruners.SCREENED_ROWS = math.inf
 
 
 if __name__ == "__main__":

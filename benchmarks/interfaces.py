@@ -23,8 +23,8 @@ from tables import prepare
 
 import hpo
 from hpo.settings import Settings
-from hpo.stores.database import Database
-from hpo.stores.ledger import Ledger
+from hpo.storage.database import Database
+from hpo.storage.sweep_storage import SweepStorage
 
 PLAIN = """
 import sys, pathlib, numpy, pandas, lightgbm
@@ -49,8 +49,8 @@ def command(*arguments, turns=1, program=HPO):
     return seconds(lambda: subprocess.run([program, *map(str, arguments)], check=True, capture_output=True), turns)
 
 
-def ledger(name):
-    return Ledger.open(Database(Settings.from_environment()), name)
+def storage(name):
+    return SweepStorage.open(Database(Settings.from_environment()), name)
 
 
 def on_table(name, budget):
@@ -59,13 +59,13 @@ def on_table(name, budget):
     found["`check`"], found["`init`"] = command("check", *table, turns=3), command("init", *table, "--name", name)
     started = time.time()
     found["`run`, less its budget"] = command("run", *table, "--name", name, "--time", budget) - budget
-    found["`run`: first trial done, from an empty home"] = min(t.ended for t in ledger(name).ranked()) - started
+    found["`run`: first trial done, from an empty home"] = min(t.ended for t in storage(name).ranked()) - started
     found["`predict`, the ensemble"] = command("predict", name, test, "-o", "out.csv", turns=3)
     found["`predict`, one LightGBM trial"] = command(
         "predict", name, test, "-o", "out.csv", "--model", "lightgbm", turns=3
     )
     checkpoint = next(
-        Path(os.environ["HPO_HOME"]).glob(f"artifacts/{name}/{ledger(name).ranked('lightgbm')[0].run_id}/*/checkpoint")
+        Path(os.environ["HPO_HOME"]).glob(f"artifacts/{name}/{storage(name).ranked('lightgbm')[0].run_id}/*/checkpoint")
     )
     found["the plain script, that trial"] = command("-c", PLAIN, test, checkpoint, turns=3, program=sys.executable)
     found["`report`"], found["`export`"] = command("report", name), command("export", name, f"{name}-model")
@@ -95,7 +95,7 @@ def on_trials(n_trials):
     while process.poll() is None:
         time.sleep(1)
         with suppress(hpo.HpoError, OSError):
-            done = (watched := watched or ledger(name)).refresh().count("complete")
+            done = (watched := watched or storage(name)).refresh().count("complete")
             for mark in (100, 1000, 4900):
                 if done >= mark and mark not in memory:
                     memory[mark] = sum(map(proportional_bytes, family(process.pid))) / 2**20

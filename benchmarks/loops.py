@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainers import FAMILIES
-from trainers.contract import Feature, Fold, Problem, Training
+from trainers.contract import Feature, FitContext, Fold, Problem
 
 N_FOLDS = 5
 BASE = {"optimizer": "adamw", "dropout": 0.1, "learning_rate": 1e-3, "weight_decay": 1e-2, "schedule": "constant",
@@ -73,5 +73,5 @@ def packed(problem, params, device="cpu"):
     family = FAMILIES["mlp"]
     params = {name: param.default for name, param in family.params.items()} | params
     with tempfile.TemporaryDirectory() as folder:
-        family.fit(training := Training(problem, params, Path(folder), device=device))
-    return np.mean([watch.best_loss for watch in training.watches])
+        family.fit(training := FitContext(problem, params, Path(folder), device=device))
+    return np.mean([monitor.best_loss for monitor in training.monitors])

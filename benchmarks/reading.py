@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hpo.data.prepare import prepare
-from hpo.spec.load import load_spec
+from hpo.tabular.data.prepare import prepare
+from hpo.tabular.spec.load import load_spec
 
 N = 1_000_000
 

@@ -19,13 +19,13 @@ from safetensors.numpy import save_file
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from hpo.data.prepare import prepare
-from hpo.spec.load import load_spec
+from hpo.runtime.pool import ProcessPool
+from hpo.runtime.runner import SweepRunner
+from hpo.runtime.submit import connect, submit
+from hpo.tabular.data.prepare import prepare
+from hpo.tabular.spec.load import load_spec
+from hpo.tabular.trial import PREDICTIONS, Outcome
 from hpo.trust import Trust
-from hpo.work.crew import Crew
-from hpo.work.duty import Duty
-from hpo.work.submit import connect, submit
-from hpo.work.trial import PREDICTIONS, Outcome
 from tests.helpers import ROOT, Place, until
 from tests.servers import MlflowServer, Postgres
 
@@ -35,40 +35,42 @@ SLEEP = 5
 def throughput(place, n_workers, seconds=40):
     """Separate `hpo worker` commands with separate homes, timed once all of them are training."""
     place.run("submit", place.sweep_file(budget={"time": "1h"}))
-    ledger, stand_in = place.ledger(), {"PYTHONPATH": str(ROOT / "tests" / "stand_in"), "STAND_IN": str(SLEEP)}
+    storage, stand_in = place.storage(), {"PYTHONPATH": str(ROOT / "tests" / "stand_in"), "STAND_IN": str(SLEEP)}
     for i in range(n_workers):
         place.start("worker", "s", "--workers", 1, HPO_HOME=f"home{i}", **stand_in)
 
     def all_publishing():
         time.sleep(2)
-        return len({t.worker for t in ledger.refresh().having("complete") if t.run_id}) == n_workers
+        return len({t.worker for t in storage.refresh().having("complete") if t.run_id}) == n_workers
 
     until(all_publishing, 400)
-    started, backlog = time.time(), len(ledger.unpublished())
+    started, backlog = time.time(), len(storage.unpublished())
     time.sleep(seconds + 2 * SLEEP)
-    spans = [(t.started, t.ended) for t in ledger.refresh().having("complete")]
+    spans = [(t.started, t.ended) for t in storage.refresh().having("complete")]
     done = sum(max(0, min(end, started + seconds) - max(start, started)) / (end - start) for start, end in spans)
     print(
         f"{n_workers} workers: {done / seconds:.2f} trials a second, {done * SLEEP / seconds / n_workers:.1%} of ideal"
     )
-    print(f"failed: {ledger.count('failed')}; waiting for MLflow: {backlog} before, {len(ledger.unpublished())} after")
+    print(
+        f"failed: {storage.count('failed')}; waiting for MLflow: {backlog} before, {len(storage.unpublished())} after"
+    )
 
 
 def cost_per_trial(place, marks=(100, 500, 1000, 2500, 5000)):
     """Sampling, claiming, recording and linking a trial, by the worker's own code, with no training or MLflow."""
     spec = load_spec(place.folder / place.sweep_file(name="long", budget={"trials": max(marks)}), {})
-    ledger, rng, times = submit(connect(place.settings), prepare(spec), None), np.random.default_rng(0), []
-    with Crew(1, "cpu", ["lightgbm"], Trust()) as crew:
-        duty, slot = Duty(ledger, "benchmark", crew), crew.slots[0]
+    storage, rng, times = submit(connect(place.settings), prepare(spec), None), np.random.default_rng(0), []
+    with ProcessPool(1, "cpu", ["lightgbm"], Trust()) as pool:
+        runner, slot = SweepRunner(storage, "benchmark", pool), pool.slots[0]
         for n in range(1, max(marks) + 1):
             started = time.perf_counter()
-            claim, job = duty.claim(slot)
+            claim, job = runner.claim(slot)
             job.folder.mkdir(parents=True)
             save_file({"crossfit": rng.normal(size=300)}, job.folder / PREDICTIONS)
             score = 1 + abs(job.params["feature_fraction"] - 0.5) + rng.random() / 10
-            duty.record(claim, Outcome("complete", score=score, seconds=SLEEP, stages=[score] * 3))
-            with ledger.locked():
-                ledger.write(claim.trial_id, ledger.trials[claim.trial_id].model_copy(update={"run_id": "none"}))
+            runner.record(claim, Outcome("complete", score=score, seconds=SLEEP, stages=[score] * 3))
+            with storage.locked():
+                storage.write(claim.trial_id, storage.trials[claim.trial_id].model_copy(update={"run_id": "none"}))
             times.append(time.perf_counter() - started)
             if n in marks:
                 print(f"at trial {n}: {statistics.mean(times[-100:]) * 1000:.1f} ms a trial", flush=True)

@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 from tables import prepare as split
 
-from hpo.data.prepare import prepare
-from hpo.metrics import Scorer
-from hpo.spec.load import load_spec
+from hpo.tabular.data.prepare import prepare
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.spec.load import load_spec
 from trainers import FAMILIES
-from trainers.contract import Training
+from trainers.contract import FitContext
 
 SEEDS = (0, 1, 2)
 TABLES = ("california", "adult", "diamonds", "letter", "amazon")
@@ -55,7 +55,7 @@ def loss(table, change, seed):
     from trainers.mlp import step
 
     (problem, shape), family = load(table), FAMILIES["mlp"]
-    params = {name: param.default for name, param in family.params.items()} | family.starts(shape)[0] | BASE
+    params = {name: param.default for name, param in family.params.items()} | family.portfolio(shape)[0] | BASE
     params["epochs"] = min(params["epochs"], 15)
     params |= {name: value[params[name]] if isinstance(value, dict) else value for name, value in change.items()}
     pooled = step.Pool.draw
@@ -63,9 +63,9 @@ def loss(table, change, seed):
         torch.manual_seed(seed)
         step.Pool.draw = lambda pool: torch.nn.functional.dropout(torch.ones_like(pooled(pool)), params["dropout"])
     with tempfile.TemporaryDirectory() as folder:
-        family.fit(training := Training(problem, params, Path(folder), seed))
+        family.fit(training := FitContext(problem, params, Path(folder), seed))
     step.Pool.draw = pooled
-    return problem.loss(problem.y[problem.folds[0].valid], training.watches[0].crossfit, None)
+    return problem.loss(problem.y[problem.folds[0].valid], training.monitors[0].crossfit, None)
 
 
 if __name__ == "__main__":

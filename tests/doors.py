@@ -7,15 +7,15 @@ from functools import cached_property
 import pandas as pd
 import polars as pl
 
-from hpo.data.frame import Frame
-from hpo.data.read import Reader
-from hpo.metrics import Scorer
-from hpo.results.model import Model
-from hpo.results.recipe import Recipe
-from hpo.spec.types import Format
+from hpo.tabular.data.frame import Frame
+from hpo.tabular.data.read import Reader
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.results.ensemble import Ensemble
+from hpo.tabular.results.model import Model
+from hpo.tabular.spec.types import Format
 from tests.helpers import prepared
 from trainers import find_family, pipeline
-from trainers.contract import Training
+from trainers.contract import FitContext
 from trainers.selection import Candidates
 
 
@@ -32,8 +32,8 @@ class Doors:
         problem = self.prepared.table.problem(self.prepared.shape, Scorer("rmse"), stops_early=False)
         params = {name: param.default for name, param in find_family("linear").params.items()} | {"alpha": 1e-3}
         (folder / "checkpoint").mkdir()
-        pipeline.fit("linear", Training(problem, params, folder / "checkpoint"), Candidates())
-        self.model = Model(self.prepared.schema, Recipe(members={1: 1.0}), {1: folder / "checkpoint"})
+        pipeline.fit("linear", FitContext(problem, params, folder / "checkpoint"), Candidates())
+        self.model = Model(self.prepared.schema, Ensemble(members={1: 1.0}), {1: folder / "checkpoint"})
         self.notices = []
 
     def _predict(self, source):
@@ -52,7 +52,7 @@ class Doors:
     def exported(self):
         import mlflow
 
-        from hpo.results.pyfunc import save_model
+        from hpo.tabular.results.pyfunc import save_model
 
         save_model(self.model, self.folder / "exported")
         return mlflow.pyfunc.load_model(str(self.folder / "exported"))

@@ -19,14 +19,14 @@ from typer.testing import CliRunner
 
 from hpo.api.sweeps import SweepResult
 from hpo.cli import app
-from hpo.data.prepare import prepare
-from hpo.metrics import Scorer
 from hpo.settings import Settings
-from hpo.spec.load import load_spec
-from hpo.stores.database import Database
-from hpo.stores.ledger import Ledger
+from hpo.storage.database import Database
+from hpo.storage.sweep_storage import SweepStorage
+from hpo.tabular.data.prepare import prepare
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.spec.load import load_spec
 from trainers import find_family
-from trainers.contract import Training
+from trainers.contract import FitContext
 
 ROOT = Path(__file__).parent.parent
 QUICK_LIGHTGBM = {"space": {"n_estimators": 20}}
@@ -71,7 +71,7 @@ def train(model, problem, folder, params=None, **options):
     family = find_family(model)
     folder.mkdir()
     params = {name: param.default for name, param in family.params.items()} | (params or {})
-    family.fit(training := Training(problem, params, folder, **options))
+    family.fit(training := FitContext(problem, params, folder, **options))
     return training
 
 
@@ -189,12 +189,12 @@ class Place:
         """Return a stored sweep's predictions for rows that it has not seen, through the Python API."""
         return SweepResult(self.settings, name).predict(make_frame(n=20, seed=99), model).tolist()
 
-    def ledger(self, name="s"):
-        return Ledger(Database(self.settings), name).refresh()
+    def storage(self, name="s"):
+        return SweepStorage(Database(self.settings), name).refresh()
 
     def wait_for(self, condition, name="s"):
         def look():
-            return condition(self.ledger(name))
+            return condition(self.storage(name))
 
         return until(look)
 

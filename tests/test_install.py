@@ -137,7 +137,7 @@ def test_the_logged_model_and_each_kind_of_member_run_without_the_project(place)
     )
     place.run("run", sweep)
     new_rows()
-    uris = {"ensemble": f"runs:/{place.ledger().runs.sweep}/model"}
+    uris = {"ensemble": f"runs:/{place.storage().runs.sweep}/model"}
     needs = {
         "mlp": {"torch"},
         "xgboost": {"xgboost"},

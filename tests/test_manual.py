@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from ruamel.yaml import YAML
 
-from hpo.spec.json_schema import json_schema
+from hpo.tabular.spec.json_schema import json_schema
 from tests.helpers import ROOT, make_frame, snippets
 from trainers import checkpoint
 
@@ -91,7 +91,7 @@ def test_the_house_recipe_is_that_network_on_those_columns(place):
 def test_the_used_car_sweep_starts_with_the_given_trial_and_runs_every_model(place):
     cars().to_csv(place.folder / "t.csv", index=False)
     summary = place.json("run", SWEEPS / "used-cars.yaml", "--data", "t.csv", "--trials", 7, "--folds", 2)
-    first = place.ledger("used-cars").trials[1]
+    first = place.storage("used-cars").trials[1]
     assert (first.name, first.params["num_leaves"], first.params["lambda_l1"]) == ("lightgbm/0", 64, 0.5)
     assert all(model["best"] for model in summary["models"])
     place.call("predict", "used-cars", "t.csv", "-o", "out.csv")

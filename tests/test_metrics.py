@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from hpo.metrics import METRICS, Scorer, as_loss
+from hpo.tabular.metrics import METRICS, Scorer, as_loss
 
 NUMBERS = {"rmse": sk.root_mean_squared_error, "mse": sk.mean_squared_error, "mae": sk.mean_absolute_error,
            "rmsle": sk.root_mean_squared_log_error, "r2": sk.r2_score}  # fmt: skip

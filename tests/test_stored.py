@@ -33,7 +33,7 @@ def test_a_sweep_in_format_1_reads_new_rows_in_the_encoding_that_it_was_given(ba
 
 def test_a_sweep_in_format_1_resumes_on_its_own_folds_unless_copies_flattered_them(bare):
     unpack("format-1-untidy", bare)
-    data_hash = bare.ledger("few").sweep.data_hash
+    data_hash = bare.storage("few").sweep.data_hash
     resumed = bare.json("run", "few.yaml", "--trials", 2, "--workers", 1)
     assert (resumed["trials"]["complete"], resumed["data_hash"]) == (2, data_hash)
     assert "100 rows are copies" in bare.run("submit", "many.yaml", code=2).stderr

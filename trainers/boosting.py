@@ -11,10 +11,10 @@ from typing import Protocol
 import numpy as np
 
 from trainers import checkpoint, encoding, target_stats
-from trainers.contract import SMALL_TABLE, FoldModels, Predict, Problem, PrunedError, Shape, Training
+from trainers.contract import SMALL_TABLE, FitContext, FoldModels, Predict, Problem, PrunedError, Shape
+from trainers.monitor import Array
 from trainers.space import Param, Params
 from trainers.target_stats import State
-from trainers.watch import Array
 
 PARAMS = {
     "n_estimators": Param(20_000, 1, aliases=("num_iterations", "num_boost_round", "num_round")),
@@ -72,7 +72,7 @@ def _origins(train: Array) -> Array:
     return np.where(n_steps_after >= 0.99 * n_steps_before, lowest, 0)
 
 
-def library_params(training: Training, fold: int, powers: Mapping[str, int]) -> Params:
+def library_params(training: FitContext, fold: int, powers: Mapping[str, int]) -> Params:
     """Return the parameters that the library takes. `powers` names those that are in the target's units."""
     params = {name: value for name, value in training.params.items() if name not in PARAMS}
     if training.problem.objective != "squared":  # other gradients have no unit
@@ -94,7 +94,7 @@ def expected_rounds(params: Params, shape: Shape) -> float:
 class Stopper:
     """Scores one fold every few rounds, and says when it should stop."""
 
-    def __init__(self, training: Training, fold: int, ends: float) -> None:
+    def __init__(self, training: FitContext, fold: int, ends: float) -> None:
         params = training.params
         self._training = training
         self._fold = fold
@@ -108,35 +108,35 @@ class Stopper:
 
     def __call__(self, n_rounds: int, predict_valid: Callable[[], Array], predict_train: Callable[[], Array]) -> bool:
         training = self._training
-        watch = training.watches[self._fold]
+        monitor = training.monitors[self._fold]
         late = time.time() > self._ends
         last = n_rounds >= self._max_rounds
         if n_rounds < self._next_look and not late and not last:
             return False
         # Scoring every round would cost as much as growing a small tree.
         self._next_look = n_rounds + max(1, min(n_rounds // 8, self._patience // 5))
-        if not math.isfinite(watch.update(n_rounds, predict_valid(), predict_train)):
+        if not math.isfinite(monitor.update(n_rounds, predict_valid(), predict_train)):
             raise PrunedError(f"diverged: fold {self._fold}'s loss is not finite at round {n_rounds}")
         training.shrunk |= late
-        if watch.best_loss + abs(watch.best_loss) * self._min_gain < self._mark:
-            self._mark = watch.best_loss
-            self._marked_at = watch.best_step
+        if monitor.best_loss + abs(monitor.best_loss) * self._min_gain < self._mark:
+            self._mark = monitor.best_loss
+            self._marked_at = monitor.best_step
         stalled = training.refit_steps is None and n_rounds - self._marked_at >= self._patience
         return bool(late or last or stalled)
 
 
-def fit(training: Training, start: Callable[[Training, int], tuple[State, Booster]]) -> None:
+def fit(training: FitContext, start: Callable[[FitContext, int], tuple[State, Booster]]) -> None:
     saving = 0.0  # seconds that the last fold took to save
-    for fold, watch in enumerate(training.watches):
+    for fold, monitor in enumerate(training.monitors):
         should_stop = Stopper(training, fold, training.share_ends(fold) - saving)
         state, booster = start(training, fold)
         for n_rounds in itertools.count(1):
             booster.grow()
             if should_stop(n_rounds, booster.predict_valid, booster.predict_train):
                 break
-        training.on_stage(fold < len(training.watches) - 1)
+        training.on_stage(fold < len(training.monitors) - 1)
         saving = time.time()
-        gains = booster.save(training.folder / f"fold{fold}", watch.best_step)
+        gains = booster.save(training.folder / f"fold{fold}", monitor.best_step)
         owners = [*state["kept"], *target_stats.sources(state)]
         importance = encoding.by_feature(owners, gains, len(training.problem.features))
         checkpoint.save_fold(training.folder, fold, state | {checkpoint.IMPORTANCE: importance})

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file, save
 
+from trainers.monitor import Array
 from trainers.target_stats import State
-from trainers.watch import Array
 
 IMPORTANCE = "importance"  # by feature, from families that have a measure of their own
 

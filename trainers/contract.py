@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
+from trainers.monitor import Array, Fold, FoldMonitor, Loss, take
 from trainers.space import Param, Params, Space
 from trainers.target_scale import TargetScale
-from trainers.watch import Array, Fold, Loss, Watch, take
 
 T = TypeVar("T")
 Objective = Literal["squared", "absolute", "classes"]
@@ -111,8 +111,8 @@ class Problem:
     loss: Loss  # what early stopping minimises
     weights: Array | None = None  # by row; they count in training and in every loss
     class_weights: Literal["balanced"] | Sequence[float] | None = None  # they count in training only
-    units: Array | None = None  # by row: its group, or with `forward` its rank in time
-    forward: bool = False
+    groups: Array | None = None  # by row: its group, or with `forward` its rank in time
+    time_ordered: bool = False
     logged: bool = False  # `y` is the log of the user's target
     standardised: bool = False  # families learn and predict a regression target in each fold's standard units
     _memory: dict[str, tuple[Hashable, dict[int, Any]]] = field(default_factory=dict, init=False)
@@ -167,7 +167,7 @@ class Problem:
 
 
 @dataclass
-class Training:
+class FitContext:
     """One trial's training: its limits, and where its results go."""
 
     problem: Problem
@@ -181,19 +181,20 @@ class Training:
     on_stage: Callable[[bool], None] = lambda prunable: None
     shrunk: bool = False
     peak_bytes: int | None = None  # on the card, from a trainer that can tell
-    watches: list[Watch] = field(default_factory=list)  # one for each fold
+    monitors: list[FoldMonitor] = field(default_factory=list)  # one for each fold
     # Set for a refit, which has no rows to stop on: a family that stops early takes this many steps and keeps the last.
     refit_steps: int | None = None
 
     def __post_init__(self) -> None:
         problem = self.problem
         keep_last = self.refit_steps is not None
-        if not self.watches:
-            self.watches = [
-                Watch(problem.loss, problem.y, fold, problem.weights, keep_last=keep_last) for fold in problem.folds
+        if not self.monitors:
+            self.monitors = [
+                FoldMonitor(problem.loss, problem.y, fold, problem.weights, keep_last=keep_last)
+                for fold in problem.folds
             ]
 
-    def take_report(self, part: "Training") -> None:
+    def take_report(self, part: "FitContext") -> None:
         """From a training that did some or all of this one's work."""
         self.device, self.shrunk = part.device, self.shrunk or part.shrunk
         self.peak_bytes = max(self.peak_bytes or 0, part.peak_bytes or 0) or None
@@ -201,17 +202,17 @@ class Training:
     def share_ends(self, fold: int) -> float:
         """When a fold that starts now should end, to leave the later ones as much time."""
         now = time.time()
-        return now + (self.deadline - now) / (len(self.watches) - fold)
+        return now + (self.deadline - now) / (len(self.monitors) - fold)
 
 
 @dataclass(frozen=True)
 class Family:
     params: Mapping[str, Param]
     space: Callable[[Shape], Space]
-    starts: Callable[[Shape], list[Params]]  # strong configurations, cheapest first
+    portfolio: Callable[[Shape], list[Params]]  # strong configurations, cheapest first
     cost: Callable[[Params, Shape], float]  # rough seconds on one core; the search calibrates it
-    thrift: tuple[str, float] | None  # multiplying this parameter by this factor makes a trial cheaper
-    fit: Callable[[Training], None]
+    cost_parameter: tuple[str, float] | None  # multiplying this parameter by this factor makes a trial cheaper
+    fit: Callable[[FitContext], None]
     load: Callable[[Path], FoldModels]
     modules: tuple[str, ...]  # what `fit` imports, so that a worker can do it ahead of time
     loads: tuple[str, ...] = ()  # what `load` imports, which an exported model needs

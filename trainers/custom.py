@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from trainers import checkpoint, encoding
-from trainers.contract import Family, FoldModels, PrunedError, Training
+from trainers.contract import Family, FitContext, FoldModels, PrunedError
+from trainers.monitor import Array
 from trainers.target_scale import TargetScale
 from trainers.target_stats import State
-from trainers.watch import Array
 
 _OWN = "own."
 _ARGUMENTS = "arguments.json"
@@ -76,7 +76,7 @@ def _estimate(model: Any, state: State, x: Array) -> Array:
     return probabilities
 
 
-def _target_forms(kind: Any, training: Training, fold: int) -> list[TargetScale]:
+def _target_forms(kind: Any, training: FitContext, fold: int) -> list[TargetScale]:
     """Return the scales on which to offer the target to an estimator. The last leaves it as it is."""
     scale = training.problem.target_scale(fold)
     wanted = getattr(kind, "standardise_target", None)
@@ -88,7 +88,7 @@ def _target_forms(kind: Any, training: Training, fold: int) -> list[TargetScale]
     return [scale, TargetScale()]
 
 
-def _fit_one_estimator(kind: Any, training: Training, fold: int, form: TargetScale) -> tuple[Any, State]:
+def _fit_one_estimator(kind: Any, training: FitContext, fold: int, form: TargetScale) -> tuple[Any, State]:
     problem = training.problem
     rows = problem.folds[fold]
     state, dense = encoding.fit_plain(problem, fold)
@@ -106,14 +106,14 @@ def _fit_one_estimator(kind: Any, training: Training, fold: int, form: TargetSca
     model = kind(**arguments)
     model.fit(dense[rows.train], y, **options)
 
-    watch = training.watches[fold]
-    predict_train = partial(_estimate, model, state, dense[watch.train_rows])
-    if not math.isfinite(watch.update(1, _estimate(model, state, dense[rows.valid]), predict_train)):
+    monitor = training.monitors[fold]
+    predict_train = partial(_estimate, model, state, dense[monitor.train_rows])
+    if not math.isfinite(monitor.update(1, _estimate(model, state, dense[rows.valid]), predict_train)):
         raise PrunedError(f"diverged: fold {fold}'s loss is not finite")
     return model, state
 
 
-def _fit_first_form(kind: Any, training: Training, fold: int) -> tuple[Any, State]:
+def _fit_first_form(kind: Any, training: FitContext, fold: int) -> tuple[Any, State]:
     """Fit the estimator on the first form of the target that it accepts."""
     *preferred, as_it_is = _target_forms(kind, training, fold)
     for form in preferred:
@@ -124,7 +124,7 @@ def _fit_first_form(kind: Any, training: Training, fold: int) -> tuple[Any, Stat
     return _fit_one_estimator(kind, training, fold, as_it_is)
 
 
-def _fit_estimator(path: str, training: Training) -> None:
+def _fit_estimator(path: str, training: FitContext) -> None:
     import skops.io
 
     kind = _load_class(path)
@@ -164,11 +164,11 @@ def _output(model: Trainer, state: State, x: Array) -> Array:
     return np.asarray(output * spread + mean)
 
 
-def _fit_trainer(path: str, training: Training) -> None:
+def _fit_trainer(path: str, training: FitContext) -> None:
     problem = training.problem
     kind = _load_class(path)
     training.device = "cpu"
-    for fold, (rows, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+    for fold, (rows, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
         ends = training.share_ends(fold)
         state, dense = encoding.fit_plain(problem, fold)
         y = problem.targets(fold, rows.train)
@@ -180,18 +180,18 @@ def _fit_trainer(path: str, training: Training) -> None:
         arguments = {"n_classes": problem.n_classes, "seed": training.seed + fold, **training.params}
         model: Trainer = kind(n_inputs=dense.shape[1], **arguments)
         valid = dense[rows.valid]
-        predict_train = partial(_output, model, state, dense[watch.train_rows])
+        predict_train = partial(_output, model, state, dense[monitor.train_rows])
         for epoch, _ in enumerate(model.fit(dense[rows.train], y, weights), 1):
-            if not math.isfinite(watch.update(epoch, _output(model, state, valid), predict_train)):
+            if not math.isfinite(monitor.update(epoch, _output(model, state, valid), predict_train)):
                 raise PrunedError(f"diverged: fold {fold}'s loss is not finite at epoch {epoch}")
-            if watch.best_step == epoch:
+            if monitor.best_step == epoch:
                 state |= {_OWN + name: np.asarray(value).copy() for name, value in model.state().items()}
             if epoch == training.refit_steps:
                 break
             if time.time() > ends:
                 training.shrunk = True
                 break
-        if not watch.best_step:
+        if not monitor.best_step:
             raise ValueError(f"{path}.fit must yield at least once")
         training.on_stage(fold < len(problem.folds) - 1)
         checkpoint.save_fold(training.folder, fold, state)
@@ -217,9 +217,9 @@ def _family(path: str, *, estimator: bool) -> Family:
     return Family(
         params={},
         space=lambda shape: {},
-        starts=lambda shape: [],
+        portfolio=lambda shape: [],
         cost=lambda params, shape: 1.0,
-        thrift=None,
+        cost_parameter=None,
         fit=partial(fit, path),
         load=partial(load, path),
         modules=tuple(modules),

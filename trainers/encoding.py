@@ -11,8 +11,8 @@ import numpy as np
 
 from trainers import target_stats
 from trainers.contract import Feature, Problem
+from trainers.monitor import Array
 from trainers.target_stats import State
-from trainers.watch import Array
 
 MAX_ONE_HOT = 32  # a column with more levels keeps its commonest ones, or is embedded
 _MIN_EMBEDDED_COUNT = 3  # rarer levels share the slot of unseen ones, which trains that slot

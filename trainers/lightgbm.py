@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from trainers import boosting
-from trainers.contract import SMALL_TABLE, Family, Predict, Shape, Training
+from trainers.contract import SMALL_TABLE, Family, FitContext, Predict, Shape
+from trainers.monitor import Array
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
-from trainers.watch import Array
 
 _OBJECTIVES = {"squared": "regression", "absolute": "regression_l1"}
 _TARGET_POWERS = {"min_gain_to_split": 2, "lambda_l1": 1, "max_delta_step": 1}  # of the target's unit
@@ -60,7 +60,7 @@ def _space(shape: Shape) -> Space:
     }
 
 
-def _starts(shape: Shape) -> list[Params]:
+def _portfolio(shape: Shape) -> list[Params]:
     leaves = round(shape.n_rows**0.6 / (12 if shape.n_classes else 5))
     features = boosting.feature_share(shape)
     names = ("learning_rate", "num_leaves", "min_data_in_leaf", "feature_fraction", "bagging_fraction",
@@ -113,7 +113,7 @@ class _Booster:
         return np.asarray(self._model.feature_importance("gain", n_rounds))
 
 
-def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
+def _start(training: FitContext, fold: int) -> tuple[State, boosting.Booster]:
     import lightgbm as lgb
 
     problem = training.problem
@@ -143,7 +143,7 @@ def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     tuned = boosting.library_params(training, fold, _TARGET_POWERS)
     model = lgb.Booster({**tuned, **common, **task, **fixed}, train)
     model.add_valid(valid, "valid")
-    return state, _Booster(model, problem.n_classes > 0, training.watches[fold].train_positions)
+    return state, _Booster(model, problem.n_classes > 0, training.monitors[fold].train_positions)
 
 
 def _load_fold(stem: Path) -> Predict:
@@ -157,9 +157,9 @@ def _load_fold(stem: Path) -> Predict:
 FAMILY = Family(
     PARAMS,
     _space,
-    _starts,
+    _portfolio,
     _cost,
-    thrift=("learning_rate", 1.2),
+    cost_parameter=("learning_rate", 1.2),
     fit=partial(boosting.fit, start=_start),
     load=partial(boosting.load, load_fold=_load_fold),
     modules=("lightgbm",),

@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from trainers import checkpoint, encoding
-from trainers.contract import Family, FoldModels, PrunedError, Shape, Training, count_outputs, to_probabilities
+from trainers.contract import Family, FitContext, FoldModels, PrunedError, Shape, count_outputs, to_probabilities
+from trainers.monitor import Array, take
 from trainers.space import Param, Params, Range, Space
 from trainers.target_scale import TargetScale
 from trainers.target_stats import State
-from trainers.watch import Array, take
 
 PARAMS = {
     "penalty": Param("ridge", choices=("none", "ridge", "lasso", "elastic_net")),
@@ -74,7 +74,7 @@ def _least_squares(x: Array, y: Array, w: Array | None, alpha: float) -> tuple[A
 
 
 def _logistic(
-    x: Array, y: Array, w: Array | None, alpha: float, training: Training, ends: float
+    x: Array, y: Array, w: Array | None, alpha: float, training: FitContext, ends: float
 ) -> tuple[Array, Array]:
     from scipy.optimize import minimize
 
@@ -135,7 +135,7 @@ def _apply(state: State, encoded: encoding.Encoded, rows: Array) -> Array:
     return to_probabilities(raw) if state["classes"][0] else raw[:, 0]
 
 
-def _fit(training: Training) -> None:
+def _fit(training: FitContext) -> None:
     problem = training.problem
     params = training.params
     training.device = "cpu"
@@ -144,7 +144,7 @@ def _fit(training: Training) -> None:
     if n_products > MAX_TERMS:
         raise PrunedError(f"degree {params['degree']} of {n_numbers} numbers has over {MAX_TERMS:,} terms")
     n_rows = min(_MAX_ROWS, _MAX_CELLS // max(1, n_products))
-    for fold, (rows, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+    for fold, (rows, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
         ends = training.share_ends(fold)
         sample = slice(None, None, math.ceil(len(rows.train) / n_rows))
         state, encoded = encoding.fit(
@@ -161,7 +161,7 @@ def _fit(training: Training) -> None:
             state["weights"], state["bias"] = _logistic(x, y, w, alpha, training, ends)
         else:
             state["weights"], state["bias"] = _least_squares(x, y, w, alpha)
-        watch.update(1, _apply(state, encoded, rows.valid), partial(_apply, state, encoded, watch.train_rows))
+        monitor.update(1, _apply(state, encoded, rows.valid), partial(_apply, state, encoded, monitor.train_rows))
         checkpoint.save_fold(training.folder, fold, state)
         training.on_stage(False)
 
@@ -205,7 +205,7 @@ FAMILY = Family(
     _space,
     lambda shape: [{"alpha": 10.0, "target_stats": True}],
     _cost,
-    thrift=None,
+    cost_parameter=None,
     fit=_fit,
     load=_load,
     modules=(),

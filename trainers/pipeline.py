@@ -13,10 +13,10 @@ from typing import Literal
 import numpy as np
 
 from trainers import checkpoint, find_family, selection
-from trainers.contract import Family, Predict, Problem, Training
+from trainers.contract import Family, FitContext, Predict, Problem
+from trainers.monitor import Array
 from trainers.space import Param
 from trainers.target_scale import TargetScale
-from trainers.watch import Array
 
 FORMAT = 2
 LABEL, _COLUMNS = "checkpoint.json", "columns.json"
@@ -54,7 +54,7 @@ def from_log(values: Array, transform: Transform) -> Array:
     return np.exp(values) if transform == "log" else np.expm1(np.maximum(values, 0))
 
 
-def fit(key: str, training: Training, candidates: selection.Candidates) -> None:
+def fit(key: str, training: FitContext, candidates: selection.Candidates) -> None:
     """Train the family `key` on every fold, and leave a checkpoint that `load` reads."""
     family = find_family(key)
     params = training.params
@@ -63,8 +63,8 @@ def fit(key: str, training: Training, candidates: selection.Candidates) -> None:
         transform = "log" if training.problem.y.min() > 0 else "log1p"
     problem = _as_learned(training.problem, transform)
     scales = _target_scales(problem, family)
-    for watch, scale in zip(training.watches, scales, strict=False):
-        watch.decode = partial(_decode, scale, transform)
+    for monitor, scale in zip(training.monitors, scales, strict=False):
+        monitor.decode = partial(_decode, scale, transform)
 
     own_params = {name: value for name, value in params.items() if name not in PARAMS}
     inner = replace(training, problem=problem, params=own_params)
@@ -107,16 +107,18 @@ def _decode(scale: TargetScale, transform: Transform, predictions: Array) -> Arr
     return from_log(scale.decode(predictions), transform)
 
 
-def _fit_apart(family: Family, training: Training, columns_of: Callable[[int], list[int]]) -> None:
+def _fit_apart(family: Family, training: FitContext, columns_of: Callable[[int], list[int]]) -> None:
     """Each fold trains alone, on its own columns, and saves into a folder of its own."""
     problem = training.problem
-    for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
         ends, columns = training.share_ends(k), columns_of(k)
         (folder := training.folder / f"fold{k}").mkdir()
         (folder / _COLUMNS).write_text(json.dumps(columns))
         x = problem.x if len(columns) == len(problem.features) else problem.x[:, columns]
         narrow = replace(problem, x=x, features=[problem.features[i] for i in columns], folds=[fold])
-        alone = replace(training, problem=narrow, folder=folder, seed=training.seed + k, deadline=ends, watches=[watch])
+        alone = replace(
+            training, problem=narrow, folder=folder, seed=training.seed + k, deadline=ends, monitors=[monitor]
+        )
         alone.on_stage = lambda prunable: None
         family.fit(alone)
         training.take_report(alone)

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainers import encoding
 from trainers.contract import Problem
-from trainers.watch import Array
+from trainers.monitor import Array
 
 _MAX_ROWS = 20_000
 _MAX_CLASSES = 10

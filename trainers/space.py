@@ -63,6 +63,13 @@ def nearest(domain: Domain, value: Any) -> Value:
     return domain[0]
 
 
+def grid_values(domain: Domain) -> range | tuple[Any, ...]:
+    """Return every member of a finite domain. A range must be of whole numbers."""
+    if isinstance(domain, Range):
+        return range(int(domain.low), int(domain.high) + 1)
+    return domain if isinstance(domain, tuple) else (domain,)
+
+
 def steps(domain: Domain, n_steps: int = 5) -> list[Value]:
     """Every choice, or evenly spaced values of a range."""
     if not isinstance(domain, Range):

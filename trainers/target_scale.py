@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainers.monitor import Array
 from trainers.space import Params
-from trainers.watch import Array
 
 _LARGEST = sys.float_info.max / 2  # leaves room for rounding in a weighted mean
 _LARGEST_PARAMETER = 1e30  # libraries hold parameters in float32

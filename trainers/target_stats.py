@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainers.contract import Problem
-from trainers.watch import Array
+from trainers.monitor import Array
 
 State = dict[str, Array]
 
@@ -29,7 +29,7 @@ def _fit(problem: Problem, fold: int) -> tuple[State, Array]:
 
     def elsewhere(by_part: Array) -> Array:
         """(levels, parts) totals -> for each, the total of the parts that it may use."""
-        return np.asarray((by_part.cumsum(1) if problem.forward else by_part.sum(1, keepdims=True)) - by_part)
+        return np.asarray((by_part.cumsum(1) if problem.time_ordered else by_part.sum(1, keepdims=True)) - by_part)
 
     columns = [i for i, feature in enumerate(problem.features) if feature.many_codes]
     state: State = {"stats.columns": np.array(columns, np.int64)}
@@ -42,7 +42,7 @@ def _fit(problem: Problem, fold: int) -> tuple[State, Array]:
         count = counts.sum(1)
         usable = elsewhere(counts).take(cell)
         table = [np.log1p(count)]
-        own.append(np.log1p(count[level] - 1 if problem.units is None else usable).astype(np.float32))
+        own.append(np.log1p(count[level] - 1 if problem.groups is None else usable).astype(np.float32))
         for target in targets:
             sums = np.bincount(cell, target, n_cells).reshape(-1, _N_PARTS)
             table.append(sums.sum(1) / (count + _SMOOTHING))
@@ -58,12 +58,12 @@ def _fit(problem: Problem, fold: int) -> tuple[State, Array]:
 
 def _parts(problem: Problem, train: Array) -> Array:
     rng = np.random.default_rng(0)
-    if problem.units is None:
+    if problem.groups is None:
         return rng.integers(_N_PARTS, size=len(train))
-    units = problem.units[train]
-    if problem.forward:
-        return np.asarray(np.searchsorted(np.sort(units), units) * _N_PARTS // len(train))
-    return np.asarray(rng.permutation(units.max() + 1)[units] % _N_PARTS)
+    groups = problem.groups[train]
+    if problem.time_ordered:
+        return np.asarray(np.searchsorted(np.sort(groups), groups) * _N_PARTS // len(train))
+    return np.asarray(rng.permutation(groups.max() + 1)[groups] % _N_PARTS)
 
 
 def sources(state: State) -> list[int]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from trainers import checkpoint, encoding
 from trainers.contract import FoldModels, to_probabilities
+from trainers.monitor import Array
 from trainers.target_stats import State
-from trainers.watch import Array
 
 _PATHS = 100_000  # rows times trees followed at once, so that they stay in cache
 

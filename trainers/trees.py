@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from trainers import boosting, checkpoint, encoding, tree_arrays
-from trainers.contract import Family, Shape, Training
+from trainers.contract import Family, FitContext, Shape
+from trainers.monitor import Array
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
-from trainers.watch import Array
 
 DOUBT = 1e-3  # probability spread over all classes: one pure leaf that is wrong would swamp the log loss
 _TREE = {
@@ -29,10 +29,10 @@ _FOREST = _TREE | {"kind": Param("random", choices=("random", "extra")), "n_esti
 _GBDT = _TREE | boosting.PARAMS | {"max_depth": Param(3), "learning_rate": Param(0.1, exclude_low=True)}
 _GBDT["subsample"] = Param(1.0, 0, 1, exclude_low=True)
 # (training, fold, dense rows) -> the model as arrays, and the trees in it
-Grow = Callable[[Training, int, Array], tuple[State, list[Any]]]
+Grow = Callable[[FitContext, int, Array], tuple[State, list[Any]]]
 
 
-def _options(training: Training, fold: int, *, fits_signs: bool = False) -> Params:
+def _options(training: FitContext, fold: int, *, fits_signs: bool = False) -> Params:
     """Return scikit-learn's arguments. `ccp_alpha` is a squared error, unless the trees fit only the errors' signs."""
     options = {name: training.params[name] for name in _TREE if name != "target_stats"}
     if not fits_signs:
@@ -41,25 +41,25 @@ def _options(training: Training, fold: int, *, fits_signs: bool = False) -> Para
     return options | limits | {"random_state": training.seed + fold}
 
 
-def _examples(training: Training, fold: int, dense: Array) -> tuple[Array, Array, Array | None]:
+def _examples(training: FitContext, fold: int, dense: Array) -> tuple[Array, Array, Array | None]:
     problem = training.problem
     rows = problem.folds[fold].train
     return dense[rows], problem.targets(fold, rows), problem.train_weights(fold)
 
 
-def _averaged(training: Training, fold: int, dense: Array, model: Any, trees: list[Any]) -> tuple[State, list[Any]]:
-    n_classes, watch = training.problem.n_classes, training.watches[fold]
+def _averaged(training: FitContext, fold: int, dense: Array, model: Any, trees: list[Any]) -> tuple[State, list[Any]]:
+    n_classes, monitor = training.problem.n_classes, training.monitors[fold]
     columns = [model.classes_ if n_classes else [0]] * len(trees)
     doubt = DOUBT if n_classes else 0.0
     state = tree_arrays.flatten(
         trees, columns, (1 - doubt) / len(trees), np.full(n_classes or 1, doubt / (n_classes or 1))
     )
     predictions = tree_arrays.predict(state, dense[training.problem.folds[fold].valid])
-    watch.update(len(trees), predictions, lambda: tree_arrays.predict(state, dense[watch.train_rows]))
+    monitor.update(len(trees), predictions, lambda: tree_arrays.predict(state, dense[monitor.train_rows]))
     return state, trees
 
 
-def _grow_tree(training: Training, fold: int, dense: Array) -> tuple[State, list[Any]]:
+def _grow_tree(training: FitContext, fold: int, dense: Array) -> tuple[State, list[Any]]:
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
     kind = DecisionTreeClassifier if training.problem.n_classes else DecisionTreeRegressor
@@ -67,7 +67,7 @@ def _grow_tree(training: Training, fold: int, dense: Array) -> tuple[State, list
     return _averaged(training, fold, dense, model, [model.tree_])
 
 
-def _grow_forest(training: Training, fold: int, dense: Array) -> tuple[State, list[Any]]:
+def _grow_forest(training: FitContext, fold: int, dense: Array) -> tuple[State, list[Any]]:
     from sklearn import ensemble
 
     name = "RandomForest" if training.params["kind"] == "random" else "ExtraTrees"
@@ -84,12 +84,12 @@ def _grow_forest(training: Training, fold: int, dense: Array) -> tuple[State, li
     return _averaged(training, fold, dense, model, [each.tree_ for each in model.estimators_])
 
 
-def _grow_boosted(training: Training, fold: int, dense: Array) -> tuple[State, list[Any]]:
+def _grow_boosted(training: FitContext, fold: int, dense: Array) -> tuple[State, list[Any]]:
     from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
     problem = training.problem
     params = training.params
-    watch = training.watches[fold]
+    monitor = training.monitors[fold]
     options = _options(training, fold, fits_signs=problem.objective == "absolute")
     options |= {name: params[name] for name in ("learning_rate", "subsample", "n_estimators")}
     if problem.n_classes:
@@ -98,7 +98,7 @@ def _grow_boosted(training: Training, fold: int, dense: Array) -> tuple[State, l
         model = GradientBoostingRegressor(loss=f"{problem.objective}_error", **options)
     should_stop = boosting.Stopper(training, fold, training.share_ends(fold))
     n_valid = len(problem.folds[fold].valid)
-    watched = dense[np.concatenate([problem.folds[fold].valid, watch.train_rows])]
+    watched = dense[np.concatenate([problem.folds[fold].valid, monitor.train_rows])]
     bias = np.full(problem.n_classes or 1, -30.0)  # a class may be absent from this fold
     raw = np.zeros((len(watched), len(bias)))
     columns = [0]
@@ -117,12 +117,12 @@ def _grow_boosted(training: Training, fold: int, dense: Array) -> tuple[State, l
         return should_stop(i + 1, partial(current, slice(n_valid)), partial(current, slice(n_valid, None)))
 
     model.fit(*_examples(training, fold, dense), monitor=after_round)
-    trees = [tree.tree_ for tree in model.estimators_[: watch.best_step].ravel()]
-    outputs = [[column] for column in columns] * watch.best_step
+    trees = [tree.tree_ for tree in model.estimators_[: monitor.best_step].ravel()]
+    outputs = [[column] for column in columns] * monitor.best_step
     return tree_arrays.flatten(trees, outputs, params["learning_rate"], bias, logits=problem.n_classes > 0), trees
 
 
-def _fit(training: Training, grow: Grow) -> None:
+def _fit(training: FitContext, grow: Grow) -> None:
     problem, training.device = training.problem, "cpu"
     for fold in range(len(problem.folds)):
         state, dense = encoding.fit_plain(problem, fold, stats=training.params["target_stats"])
@@ -152,7 +152,7 @@ TREE = Family(
     partial(_space, max_depth=Range(2, 24, log=True)),
     lambda shape: [{"max_depth": 12, "min_samples_leaf": round(shape.n_rows**0.3), "target_stats": True}],
     _cost,
-    thrift=None,
+    cost_parameter=None,
     fit=partial(_fit, grow=_grow_tree),
     load=tree_arrays.load,
     modules=("sklearn.ensemble",),
@@ -164,11 +164,11 @@ FOREST = replace(
     space=partial(
         _space, kind=("random", "extra"), max_features=Range(0.1, 1.0), n_estimators=Range(20, 200, log=True)
     ),
-    starts=lambda shape: [
+    portfolio=lambda shape: [
         {"kind": "extra", "max_features": 0.6, "min_samples_leaf": 2, "target_stats": True},
         {"kind": "random", "max_features": 0.33, "min_samples_leaf": 2, "target_stats": True},
     ],
-    thrift=("n_estimators", 0.8),
+    cost_parameter=("n_estimators", 0.8),
     fit=partial(_fit, grow=_grow_forest),
 )
 GBDT = replace(
@@ -181,10 +181,10 @@ GBDT = replace(
         subsample=Range(0.5, 1.0),
         max_features=Range(0.1, 1.0),
     ),
-    starts=lambda shape: [
+    portfolio=lambda shape: [
         {"max_depth": 4, "subsample": 0.8, "max_features": boosting.feature_share(shape), "min_samples_leaf": 5}
     ],
-    thrift=("learning_rate", 1.2),
+    cost_parameter=("learning_rate", 1.2),
     fit=partial(_fit, grow=_grow_boosted),
     stops_early=True,
 )

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from trainers import boosting
-from trainers.contract import Family, Predict, Shape, Training
+from trainers.contract import Family, FitContext, Predict, Shape
+from trainers.monitor import Array
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
-from trainers.watch import Array
 
 _OBJECTIVES = {"squared": "reg:squarederror", "absolute": "reg:absoluteerror"}
 _TARGET_POWERS = {"gamma": 2, "reg_alpha": 1, "max_delta_step": 1}  # of the target's unit
@@ -56,7 +56,7 @@ def _space(shape: Shape) -> Space:
     }
 
 
-def _starts(shape: Shape) -> list[Params]:
+def _portfolio(shape: Shape) -> list[Params]:
     depth = round(shape.n_rows**0.2) - (shape.n_classes == 2) * 2
     features = min(0.9, boosting.feature_share(shape) * 1.5)
     stats = shape.n_classes > 0 or any(feature.n_levels > boosting.MAX_NATIVE_LEVELS for feature in shape.features)
@@ -102,7 +102,7 @@ class _Booster:
         return np.array([gains.get(f"f{i}", 0.0) for i in range(best.num_features())])
 
 
-def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
+def _start(training: FitContext, fold: int) -> tuple[State, boosting.Booster]:
     import xgboost as xgb
 
     problem = training.problem
@@ -130,7 +130,7 @@ def _start(training: Training, fold: int) -> tuple[State, boosting.Booster]:
     fixed["device"] = training.device
     tuned = boosting.library_params(training, fold, _TARGET_POWERS)
     model = xgb.Booster({**tuned, **task, **fixed}, [train, valid])
-    return state, _Booster(model, train, valid, problem.n_classes > 0, training.watches[fold].train_positions)
+    return state, _Booster(model, train, valid, problem.n_classes > 0, training.monitors[fold].train_positions)
 
 
 def _load_fold(stem: Path) -> Predict:
@@ -144,9 +144,9 @@ def _load_fold(stem: Path) -> Predict:
 FAMILY = Family(
     PARAMS,
     _space,
-    _starts,
+    _portfolio,
     _cost,
-    thrift=("learning_rate", 1.2),
+    cost_parameter=("learning_rate", 1.2),
     fit=partial(boosting.fit, start=_start),
     load=partial(boosting.load, load_fold=_load_fold),
     modules=("xgboost",),

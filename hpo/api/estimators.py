@@ -15,10 +15,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hpo.api.sweeps import SweepResult, load, run, with_categories
-from hpo.data.frame import Frame
 from hpo.errors import DataWarning, InputError
-from hpo.results.model import Model
-from trainers.watch import Array
+from hpo.tabular.data.frame import Frame
+from hpo.tabular.results.model import Model
+from trainers.monitor import Array
 
 
 class _Portable:

@@ -17,15 +17,15 @@ from time import time as now
 from typing import TYPE_CHECKING, Any, Literal
 
 from hpo.errors import DataWarning, InputError
+from hpo.processes.calls import release_spare, run_in_subprocess, warm_spare
 from hpo.settings import Settings
-from hpo.work.aside import call_aside, release_spare, warm_spare
 
 if TYPE_CHECKING:
     import optuna
     import pandas as pd
 
-    from hpo.results.model import Model
-    from trainers.watch import Array
+    from hpo.tabular.results.model import Model
+    from trainers.monitor import Array
 
 Table = Any  # a path, a pandas, Polars or Arrow frame, or anything that pandas makes a frame from
 FilePath = str | os.PathLike[str]
@@ -58,8 +58,8 @@ def run(
         raise InputError(f"Expected device auto, cpu or cuda, and 1 or more workers; found {device!r} and {workers!r}.")
     warm_spare("hpo.api.session")
 
-    from hpo.spec.code import trust_of
-    from hpo.spec.load import as_keys, as_option, load_spec
+    from hpo.tabular.spec.code import trust_of
+    from hpo.tabular.spec.load import as_keys, as_option, load_spec
 
     if not _is_path(source):  # a frame may differ each time that a cell is run, so it does not resume unless named
         name = name or new_name(str(target))
@@ -74,7 +74,7 @@ def run(
         spec = load_spec(path, as_keys(**json.loads(json.dumps(options, default=_plain))), as_option)
         settings = settings.trusting(trust_of(spec, path if _is_path(source) else Path(path.name)))
         try:
-            call_aside("hpo.api.session:run", spec, settings, workers, device, started, verbose)
+            run_in_subprocess("hpo.api.session:run", spec, settings, workers, device, started, verbose)
         except InputError as error:
             raise InputError(re.sub(rf"{re.escape(scratch)}/\w+\.parquet", "The data frame", str(error))) from None
         finally:
@@ -129,7 +129,7 @@ def with_categories(named: str | Sequence[str] | None, table: Table, target: obj
     names = [named] if isinstance(named, str | int) else named
     if _is_path(table):
         return names
-    from hpo.data.frame import category_names
+    from hpo.tabular.data.frame import category_names
 
     typed = [name for name in category_names(table) if name.casefold() != str(target).casefold()]
     return [*(() if names is None else names), *typed] if typed else names
@@ -140,7 +140,7 @@ def _as_file(table: Table, stem: Path) -> Path:
         return Path(table).expanduser()
     import pyarrow.parquet
 
-    from hpo.data.frame import Frame
+    from hpo.tabular.data.frame import Frame
 
     pyarrow.parquet.write_table(Frame(table).read(), path := stem.with_suffix(".parquet"), compression=None)
     return path
@@ -150,18 +150,18 @@ class SweepResult:
     """A sweep as it stood when this was made."""
 
     def __init__(self, settings: Settings, name: str) -> None:
-        from hpo.results.summary import summarise
-        from hpo.stores.database import Database
-        from hpo.stores.ledger import Ledger
+        from hpo.storage.database import Database
+        from hpo.storage.sweep_storage import SweepStorage
+        from hpo.tracking.summary import summarise
 
-        self._settings, self._ledger, self.name = settings, Ledger.open(Database(settings), name), name
+        self._settings, self._storage, self.name = settings, SweepStorage.open(Database(settings), name), name
         self._models: dict[str, Model] = {}
-        self.summary: dict[str, Any] = summarise(self._ledger)  # what `hpo status --json` prints
+        self.summary: dict[str, Any] = summarise(self._storage)  # what `hpo status --json` prints
         self.best: dict[str, Any] = self.summary["best"]  # model, number, score, params, ...
         self.estimate: dict[str, Any] = self.summary["estimate"]  # score, low, high; and reason, if those two are None
 
     def __repr__(self) -> str:
-        from hpo.results.summary import answer
+        from hpo.tracking.summary import answer
 
         return f"<SweepResult {self.name!r}, {self.summary['trials']['complete']} trials. {answer(self.summary)}>"
 
@@ -173,10 +173,10 @@ class SweepResult:
         """A row for each trial, best first."""
         import pandas as pd
 
-        from hpo.results.summary import describe, list_trials
+        from hpo.tracking.summary import describe, list_trials
 
         columns = ["model", "number", "state", "score", "train_score", "fit", "seconds", "params", "run_id"]
-        return pd.DataFrame(describe(self._ledger, list_trials(self._ledger)), columns=columns)
+        return pd.DataFrame(describe(self._storage, list_trials(self._storage)), columns=columns)
 
     @cached_property
     def studies(self) -> dict[str, "optuna.Study"]:
@@ -187,7 +187,7 @@ class SweepResult:
             storage = optuna.storages.RDBStorage(self._settings.storage)
         return {
             model: optuna.load_study(study_name=f"{self.name}/{model}", storage=storage)
-            for model in self._ledger.studies
+            for model in self._storage.studies
         }
 
     @property
@@ -207,11 +207,11 @@ class SweepResult:
         return self._predict(rows, model, form, proba=True)
 
     def _predict(self, rows: Table, choice: str, stated: dict[str, Any], *, proba: bool) -> "Array":
-        from hpo.data.frame import Frame
-        from hpo.data.read import Reader
-        from hpo.spec.load import load_format
+        from hpo.tabular.data.frame import Frame
+        from hpo.tabular.data.read import Reader
+        from hpo.tabular.spec.load import load_format
 
-        form = load_format({"header": self._ledger.sweep.spec.data.header} | stated, prefix="")
+        form = load_format({"header": self._storage.sweep.spec.data.header} | stated, prefix="")
         model = self.open_model(choice)
         with _leaving_no_trace():
             _ = model.members
@@ -223,12 +223,12 @@ class SweepResult:
         return predictions
 
     def open_model(self, choice: str = "ensemble") -> "Model":
-        from hpo.results.conclude import choose_recipe, open_model
-        from hpo.stores.files import Files
+        from hpo.storage.folder import Files
+        from hpo.tabular.finalize import choose_ensemble, open_model
 
         if choice not in self._models:
-            files = Files(self._ledger)
-            self._models[choice] = open_model(self._ledger, files, choose_recipe(self._ledger, files, choice))
+            files = Files(self._storage)
+            self._models[choice] = open_model(self._storage, files, choose_ensemble(self._storage, files, choice))
         return self._models[choice]
 
     def report(
@@ -245,11 +245,11 @@ class SweepResult:
 
         tables = [Path(path) if path else None for path in (predictions, importances)]
         request = Request(Path(out or f"{self.name}.html"), model, learning_curve, *tables)
-        call_aside("hpo.report.page:write_report", self._settings, self.name, request)
+        run_in_subprocess("hpo.report.page:write_report", self._settings, self.name, request)
         return request.out
 
     def export(self, folder: FilePath, *, model: str = "ensemble", register: str | None = None) -> str:
         """As `hpo export`. Returns what `mlflow.pyfunc.load_model` takes: the registered URI, or else the folder."""
-        return call_aside(
-            "hpo.stores.registry:export", self._settings, self.name, model, Path(folder), register
+        return run_in_subprocess(
+            "hpo.tracking.registry:export", self._settings, self.name, model, Path(folder), register
         ) or str(folder)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from hpo import __version__, garbage
-from hpo.cli import keeping, reading, sweeping
+from hpo.cli import inspect, manage, run
 from hpo.errors import HpoError
 from hpo.redaction import redact
 
@@ -18,12 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (sweeping.run, sweeping.init, sweeping.check, sweeping.submit, sweeping.worker, sweeping.stop):
+for command in (run.run, run.init, run.check, run.submit, run.worker, run.stop):
     app.command()(command)
-app.command("list")(reading.list_sweeps)
-for command in (reading.status, reading.trials, reading.best, reading.compare, reading.predict, reading.ui):
+app.command("list")(inspect.list_sweeps)
+for command in (inspect.status, inspect.trials, inspect.best, inspect.compare, inspect.predict, inspect.ui):
     app.command()(command)
-for command in (keeping.report, keeping.export, keeping.gc, keeping.delete, keeping.schema):
+for command in (manage.report, manage.export, manage.gc, manage.delete, manage.schema):
     app.command()(command)
 
 
@@ -49,7 +49,7 @@ def main() -> None:
     try:
         app(prog_name="hpo")
     except (HpoError, OSError) as error:
-        from hpo.cli.display import plain
+        from hpo.display.terminal import plain
 
         print(f"Error: {plain(redact(str(error)), keep_lines=True)}", file=sys.stderr, flush=True)
         # After an error in a file, pyarrow may still be reading ahead, and it aborts if Python shuts down under it.

@@ -15,8 +15,8 @@ from hpo.settings import DEFAULT_HOME, Settings
 
 def complete_sweep(incomplete: str) -> list[str]:
     """For shell completion, from the stores that the environment names."""
-    from hpo.stores.database import Database
-    from hpo.stores.ledger import sweep_names
+    from hpo.storage.database import Database
+    from hpo.storage.sweep_storage import sweep_names
 
     with suppress(HpoError):
         return [name for name in sweep_names(Database(Settings.from_environment())) if name.startswith(incomplete)]
@@ -85,7 +85,7 @@ def sweep_flags(
     search: Annotated[str | None, Option(help="tpe, gp, random, grid or greedy. [default: tpe]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
 ) -> Flags:
-    from hpo.spec.load import as_keys
+    from hpo.tabular.spec.load import as_keys
 
     return as_keys(
         name=name, task=task, metric=metric, seed=seed, models=split(models), path=data, target=target, id=id_column,

@@ -12,12 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from hpo.data.table import Rows
-from hpo.metrics import counts_above, find_metric
-from hpo.report.insight import is_numeric, spans_decades
-from hpo.results.interval import number
-from hpo.stores.records import Trial
-from trainers.watch import Array
+from hpo.report.analysis import is_numeric, spans_decades
+from hpo.scores import number
+from hpo.storage.records import Trial
+from hpo.tabular.data.table import Rows
+from hpo.tabular.metrics import counts_above, find_metric
+from trainers.monitor import Array
 
 P = ParamSpec("P")
 MAX_CLASSES = 26

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from hpo.data.write import check_output, drafted, write_table
 from hpo.errors import InputError
-from hpo.report import Request, charts, insight
-from hpo.report.subject import Subject
-from hpo.results.interval import Interval, number, spell_interval
-from hpo.results.summary import Document, describe, summarise
+from hpo.report import Request, analysis, charts
+from hpo.report.data import ReportData
+from hpo.scores import Interval, number, spell_interval
 from hpo.settings import Settings
-from hpo.stores.database import Database
-from hpo.stores.ledger import Ledger
+from hpo.storage.database import Database
+from hpo.storage.sweep_storage import SweepStorage
+from hpo.tabular.data.write import check_output, drafted, write_table
+from hpo.tracking.summary import Document, describe, summarise
 from trainers import pipeline
 
 _MAX_TERMS = 40
@@ -40,9 +40,9 @@ class Section:
 
 
 def write_report(settings: Settings, name: str, request: Request) -> Document:
-    ledger = Ledger.open(Database(settings), name)
+    storage = SweepStorage.open(Database(settings), name)
     inputs, tables = (
-        (ledger.sweep.spec.data.path, ledger.sweep.spec.data.test),
+        (storage.sweep.spec.data.path, storage.sweep.spec.data.test),
         (request.predictions, request.importances),
     )
     check_output(request.out, inputs, (".html", ".htm"))
@@ -50,18 +50,18 @@ def write_report(settings: Settings, name: str, request: Request) -> Document:
         check_output(path, inputs)
     if request.predictions and request.importances and request.predictions.resolve() == request.importances.resolve():
         raise InputError("The predictions and the importances need a file each.")
-    subject = Subject(ledger, request.model)
-    summary, leads = summarise(ledger), {trial.model: subject.lead_over(trial) for trial in subject.leaders[1:]}
+    subject = ReportData(storage, request.model)
+    summary, leads = summarise(storage), {trial.model: subject.lead_over(trial) for trial in subject.leaders[1:]}
     loadable = [trial for trial in subject.leaders if not trial.dropped]
-    importances = {trial.name: found for trial in loadable if (found := insight.feature_importance(subject, trial))}
-    terms = {t.name: insight.coefficients(subject, t) for t in loadable if t.model == "linear"}
-    shown = describe(ledger, [subject.trial])[0]
+    importances = {trial.name: found for trial in loadable if (found := analysis.feature_importance(subject, trial))}
+    terms = {t.name: analysis.coefficients(subject, t) for t in loadable if t.model == "linear"}
+    shown = describe(storage, [subject.trial])[0]
     sections = [_models(subject, summary, leads), _search(subject), _training(subject, request), _predictions(subject)]
     sections += [_importance(subject, importances), *(_coefficients(subject, *item) for item in terms.items())]
     sections.append(Section(f"Parameters of {subject.trial.name}", "", table=_parameters(subject)))
     answer = _answer(subject, leads, shown)
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    folds = ledger.sweep.spec.validation.describe(ledger.sweep.n_folds)
+    folds = storage.sweep.spec.validation.describe(storage.sweep.n_folds)
     facts = f"Target {summary['target']}; {summary['task']}; {summary['rows']:,} rows; {folds}."
     page = templates.get_template("page.html").render(
         name=name,
@@ -87,9 +87,9 @@ def write_report(settings: Settings, name: str, request: Request) -> Document:
     }
 
 
-def _answer(subject: Subject, leads: dict[str, Interval], shown: Document) -> list[str]:
+def _answer(subject: ReportData, leads: dict[str, Interval], shown: Document) -> list[str]:
     result = subject.result
-    members = [subject.ledger.trials[trial] for trial in result.recipe.members]
+    members = [subject.storage.trials[trial] for trial in result.ensemble.members]
     models = ", ".join(dict.fromkeys(trial.model for trial in members))
     use = f"Use the ensemble of {len(members)} trials ({models})." if len(members) > 1 else f"Use {members[0].name}."
     if result.estimate:
@@ -97,8 +97,8 @@ def _answer(subject: Subject, leads: dict[str, Interval], shown: Document) -> li
         use += "." if result.estimate.reason else ", as a 95% interval."
     if result.test:
         use += f" On the test rows it scored {spell_interval(result.test.model_dump())}."
-    if result.recipe.why_no_labels:
-        use += f" It gives probabilities only: {result.recipe.why_no_labels}."
+    if result.ensemble.why_no_labels:
+        use += f" It gives probabilities only: {result.ensemble.why_no_labels}."
 
     first = subject.leaders[0]
     best = f"The best single model is {first.model} ({first.name}: {number(first.score)})."
@@ -125,7 +125,7 @@ def _spell_lead(lead: Interval | None) -> str:
     return f"{number(lead.score)} ± {number(lead.high - lead.score)}"
 
 
-def _models(subject: Subject, summary: Document, leads: dict[str, Interval]) -> Section:
+def _models(subject: ReportData, summary: Document, leads: dict[str, Interval]) -> Section:
     totals = {model["model"]: model for model in summary["models"]}
     header = [
         "trial",
@@ -139,10 +139,10 @@ def _models(subject: Subject, summary: Document, leads: dict[str, Interval]) -> 
         "in ensemble",
     ]
     rows = [header]
-    members = subject.result.recipe.members
-    for trial, found in zip(subject.leaders, describe(subject.ledger, subject.leaders), strict=True):
+    members = subject.result.ensemble.members
+    for trial, found in zip(subject.leaders, describe(subject.storage, subject.leaders), strict=True):
         model = totals[trial.model]
-        weight = sum(w for member, w in members.items() if subject.ledger.trials[member].model == trial.model)
+        weight = sum(w for member, w in members.items() if subject.storage.trials[member].model == trial.model)
         rows.append(
             [
                 trial.name,
@@ -163,20 +163,20 @@ def _models(subject: Subject, summary: Document, leads: dict[str, Interval]) -> 
     return Section("Models", note, table=rows)
 
 
-def _search(subject: Subject) -> Section:
+def _search(subject: ReportData) -> Section:
     metric = subject.scorer.name
-    by_model = {trial.model: subject.ledger.ranked(trial.model) for trial in subject.leaders}
+    by_model = {trial.model: subject.storage.ranked(trial.model) for trial in subject.leaders}
     drawn = [charts.progress("Search progress", by_model, metric)]
     for model, trials in by_model.items():
-        if found := insight.parameter_importance(trials, metric):
+        if found := analysis.parameter_importance(trials, metric):
             drawn.append(charts.bars(f"Parameter importance: {model}", found, "share"))
     return Section(
         "Search", "Importance needs 6 complete trials that differ in 2 parameters, and is rough below 30.", drawn
     )
 
 
-def _training(subject: Subject, request: Request) -> Section:
-    drawn, metric, trials = [], subject.scorer.name, subject.ledger.ranked(subject.trial.model)
+def _training(subject: ReportData, request: Request) -> Section:
+    drawn, metric, trials = [], subject.scorer.name, subject.storage.ranked(subject.trial.model)
     for trial in subject.leaders:
         curves = {
             name: curve for name, curve in sorted(subject.files.predictions(trial).items()) if name.endswith("_loss")
@@ -184,15 +184,15 @@ def _training(subject: Subject, request: Request) -> Section:
         if any(len(curve) > 1 for curve in curves.values()):
             step = "round" if trial.model in ("lightgbm", "xgboost", "gbdt") else "epoch"
             drawn.append(charts.loss_curves(f"Loss curves: {trial.name}", curves, step))
-    values = insight.varying(trials)
-    for name in list(insight.parameter_importance(trials, metric) or values)[:2]:
+    values = analysis.varying(trials)
+    for name in list(analysis.parameter_importance(trials, metric) or values)[:2]:
         points = [(value, trial.train_score, trial.score) for value, trial in zip(values[name], trials, strict=True)]
         drawn.append(
             charts.train_and_validation(
                 f"Validation curve: {subject.trial.model}", points, name, metric, len(values) == 1
             )
         )
-    if request.learning_curve and (sizes := insight.learning_curve(subject)):
+    if request.learning_curve and (sizes := analysis.learning_curve(subject)):
         drawn.append(
             charts.train_and_validation(f"Learning curve: {subject.trial.name}", sizes, "training rows", metric, True)
         )
@@ -200,16 +200,16 @@ def _training(subject: Subject, request: Request) -> Section:
     return Section("Training", note + " Other parameters vary too along a validation curve." * (len(values) > 1), drawn)
 
 
-def _predictions(subject: Subject) -> Section:
+def _predictions(subject: ReportData) -> Section:
     rows = subject.rows
     predicted = subject.predictions
     labels = subject.schema.labels
     whose = "the ensemble" if subject.choice == "ensemble" else subject.trial.name
     note = f"Of {whose}, each row by models that did not train on it."
     if labels:
-        drawn = [charts.confusion("Confusion", rows.y, subject.recipe.decided(predicted).argmax(1), labels)]
+        drawn = [charts.confusion("Confusion", rows.y, subject.ensemble.decided(predicted).argmax(1), labels)]
         drawn += [charts.roc("ROC", rows, predicted, labels), charts.calibration("Calibration", rows, predicted)]
-        if subject.recipe.why_no_labels:
+        if subject.ensemble.why_no_labels:
             note += " It gives no labels, so Confusion takes the likeliest class."
         if len(labels) > charts.MAX_CLASSES:
             note += f" Confusion shows the {charts.MAX_CLASSES} commonest classes."
@@ -221,7 +221,7 @@ def _predictions(subject: Subject) -> Section:
     return Section("Predictions", note, drawn)
 
 
-def _importance(subject: Subject, importances: dict[str, insight.Importance]) -> Section:
+def _importance(subject: ReportData, importances: dict[str, analysis.Importance]) -> Section:
     names = [column.name for column in subject.schema.used]
     drawn = [
         charts.bars(f"{trial}, by {found.method}", dict(zip(names, found.shares, strict=True)), "share")
@@ -231,12 +231,12 @@ def _importance(subject: Subject, importances: dict[str, insight.Importance]) ->
         "Averaged over the folds. Gain is the training loss that a column's splits removed. Permutation is the rise in "
         "validation loss when the column is shuffled. Columns that carry the same information share their importance."
     )
-    if subject.table.forward:
+    if subject.table.time_ordered:
         note += " In time, permutation uses the last fold's model, which did not train on the newest period."
     return Section("Feature importance", note, drawn)
 
 
-def _importance_table(subject: Subject, importances: dict[str, insight.Importance]) -> pa.Table:
+def _importance_table(subject: ReportData, importances: dict[str, analysis.Importance]) -> pa.Table:
     shares = [found.shares for found in importances.values()]
     table = pa.table(
         [[column.name for column in subject.schema.used], *shares], ["column", *(t.split("/")[0] for t in importances)]
@@ -244,7 +244,7 @@ def _importance_table(subject: Subject, importances: dict[str, insight.Importanc
     return table.take(np.argsort(-shares[0], kind="stable")) if shares else table
 
 
-def _coefficients(subject: Subject, name: str, terms: dict[str, Any]) -> Section:
+def _coefficients(subject: ReportData, name: str, terms: dict[str, Any]) -> Section:
     trial = next(trial for trial in subject.leaders if trial.name == name)
     labels = subject.schema.labels
     outputs = list(labels[-1:] if len(labels) == 2 else labels[:10]) or ["coefficient"]
@@ -264,7 +264,7 @@ def _coefficients(subject: Subject, name: str, terms: dict[str, Any]) -> Section
     return Section(f"Coefficients of {name}", note, table=[["term", *outputs], *rows])
 
 
-def _parameters(subject: Subject) -> list[list[str]]:
+def _parameters(subject: ReportData) -> list[list[str]]:
     rows = [["parameter", "value"]]
     for name, value in subject.trial.params.items():
         if isinstance(value, float) and not value.is_integer():  # 1.0 keeps its point, since 1 may mean something else

@@ -1,1 +1,1 @@
-"""Choosing trials: `planner` picks the study, `study` the parameters, and `racing` when to give up."""
+"""Which study runs next, with which parameters, and when its trial is pruned."""

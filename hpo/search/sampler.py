@@ -14,9 +14,9 @@ from optuna.distributions import (
 )
 from optuna.trial import TrialState
 
-from hpo.metrics import as_loss
-from hpo.spec.types import Spec
-from hpo.stores.records import Trial
+from hpo.storage.records import Trial
+from hpo.tabular.metrics import as_loss
+from hpo.tabular.spec.types import TableSpec
 from trainers.space import Params, Range, Space, Value, has_lookalikes, identity, nearest
 
 N_DRAWS = 5  # from the sampler, for one that is new and affordable
@@ -24,7 +24,7 @@ _HISTORY = 100  # the sampler sees the best this many and the latest this many, 
 
 
 class Sampler:
-    def __init__(self, space: Space, spec: Spec) -> None:
+    def __init__(self, space: Space, spec: TableSpec) -> None:
         self._space = space
         self._spec = spec
         self._method = spec.search.method

@@ -1,1 +1,1 @@
-"""The sweep file: its typed form, and reading it."""
+"""The settings that every sweep has, whatever it tunes."""

@@ -1,32 +1,36 @@
-"""A sweep's settings as frozen, typed objects. Each default lives here."""
+"""The settings that every sweep has, as frozen, typed objects. Each default lives here."""
 
-import codecs
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
-
-from hpo.errors import hint
-from hpo.metrics import METRICS, Task, function_path
-from trainers import DEFAULT_MODELS, FAMILIES
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 DEFAULT_SECONDS = 120.0
-_PATH = r"[^\W\d]\w*(\.[^\W\d]\w*)+"
-_RESERVED = ("ensemble", "best", "sweep", *FAMILIES)
-_UNITS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "": 1}
-_SPAN = r"(\d+(?:\.\d+)?)\s*(sec|min|s|m|h|d|$)\s*"
+_SECONDS_PER_UNIT = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "": 1}
+_COUNT_AND_UNIT = r"(\d+(?:\.\d+)?)\s*(sec|min|s|m|h|d|$)\s*"
+_MAX_DURATION_LENGTH = 40  # characters
 
 
-def _seconds(value: object) -> object:
+class KeyedError(ValueError):
+    """A fault in a sweep's settings. `where` leads from the section that raises it to the key at fault."""
+
+    def __init__(self, where: tuple[str | int, ...], message: str) -> None:
+        super().__init__(message)
+        self.where = where
+
+
+def _parse_duration(value: object) -> object:
     if not isinstance(value, str):
         return value
-    if len(value) > 40 or not re.fullmatch(f"(?:{_SPAN})+", value.lower()):
+    text = value.lower()
+    if len(text) > _MAX_DURATION_LENGTH or not re.fullmatch(f"(?:{_COUNT_AND_UNIT})+", text):
         raise ValueError(f"expected a duration such as 90s, 10m or 1h30m, found {value!r}")
-    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, value.lower()))
+    return sum(float(count) * _SECONDS_PER_UNIT[unit] for count, unit in re.findall(_COUNT_AND_UNIT, text))
 
 
-def _name(value: str) -> str:
+def _check_name(value: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,79}", value):
         raise ValueError(
             f"a name is up to 80 letters, digits, '_', '-' and '.', starting with no mark; found {value!r}"
@@ -34,215 +38,84 @@ def _name(value: str) -> str:
     return value
 
 
-def _metric(value: str) -> str:
-    if value.startswith(("min:", "max:")):
-        return value[:4] + _import_path(value[4:])
-    if value not in METRICS:
-        advice = f"A function of your own is min:{value} or max:{value}." if "." in value else hint(value, METRICS)
-        raise ValueError(f"unknown metric {value!r}. {advice}")
+def _parse_pruning(value: object) -> object:
+    if value in (True, "on"):
+        return "race"
+    if value in (False, "off"):
+        return "none"
     return value
 
 
-def _import_path(value: str) -> str:
-    if not re.fullmatch(_PATH, path := value.strip().replace(":", ".")):
-        raise ValueError(f"expected an import path such as package.module.Name, found {value!r}")
-    return path
-
-
-class KeyedError(ValueError):
-    """`where` leads from the section that raises it to the key at fault."""
-
-    def __init__(self, where: tuple[str | int, ...], message: str) -> None:
-        super().__init__(message)
-        self.where = where
-
-
-def _encoding(value: str) -> str:
-    try:
-        b"x".decode(value, "ignore")
-    except LookupError:
-        raise ValueError(f"unknown encoding {value!r}; try utf-8, utf-16, cp1252 or gbk") from None
-    return codecs.lookup(value).name
-
-
-def _separator(value: str) -> str:
-    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
-    if len(value) != 1 or not value.isascii() or value in '"\r\n':
-        raise ValueError(f"expected one character, 'tab' or 'space', found {value!r}")
-    return value
-
-
-def _pruning(value: object) -> object:
-    return "race" if value in (True, "on") else "none" if value in (False, "off") else value
-
-
-def _not_boolean(value: object) -> object:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, found {str(value).lower()}")
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Seconds = Annotated[float, Field(gt=0, lt=math.inf), BeforeValidator(_seconds), BeforeValidator(_not_boolean)]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
+def _empty_as_mapping(value: object) -> object:
+    return {} if value is None else value
+
+
+def _one_as_several(value: object) -> object:
+    if isinstance(value, dict):
+        return [value]
+    return value or ()
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_boolean)]
+Seconds = Annotated[float, Field(gt=0, lt=math.inf), BeforeValidator(_parse_duration), BeforeValidator(_refuse_boolean)]
 
 
 class Section(BaseModel):
+    """A part of a sweep file. An unknown key is an error, and an empty section has its defaults."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
     def _empty_is_default(cls, value: object) -> object:
-        return {} if value is None else value
-
-
-class Format(Section):
-    """How a file is written. What is not stated is found from the file."""
-
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    separator: Annotated[str, AfterValidator(_separator)] | None = None
-    decimal: Literal[".", ","] | None = None
-    dates: Literal["day_first", "month_first"] | None = None
-    header: bool = True
-    sheet: str | None = None
-
-
-class Data(Format):
-    path: str
-    target: str
-    id: str | None = None
-    drop: Names = ()
-    features: Names = ()
-    categorical: Names = ()
-    positive: Annotated[str, BeforeValidator(str)] | None = None
-    target_transform: Literal["none", "log", "search"] = "none"
-    weight: str | None = None
-    class_weight: Literal["balanced"] | dict[str, float] | None = None
-    test: str | None = None
-
-    @field_validator("class_weight", mode="before")
-    @classmethod
-    def _class_weight(cls, value: Any) -> Any:
-        if isinstance(value, dict) and all(type(w) in (int, float) and 0 < w < math.inf for w in value.values()):
-            return {str(label): weight for label, weight in value.items()}
-        if value not in ("balanced", None):
-            raise ValueError(f"expected balanced, or labels with weights above 0, found {value!r:.80}")
-        return value
-
-
-class Validation(Section):
-    method: Literal["kfold", "repeated_kfold", "split", "leave_one_out", "group", "time"] | None = None
-    folds: Annotated[Whole, Field(ge=2, le=100)] | None = None
-    repeats: Annotated[Whole, Field(ge=2, le=20)] | None = None
-    fraction: Annotated[float, Field(gt=0, le=0.9)] | None = None
-    column: str | None = None
-    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-
-    @model_validator(mode="after")
-    def _keys_fit_method(self) -> Self:
-        takers = {"repeats": ["repeated_kfold"], "fraction": ["split"], "column": ["group", "time"]}
-        for key, methods in takers.items():
-            if getattr(self, key) is not None and self.method not in methods:
-                raise KeyedError((key,), f"this needs the validation method {' or '.join(methods)}")
-        if self.folds and self.method in ("split", "leave_one_out"):
-            raise KeyedError(("folds",), f"the validation method {self.method} takes no number of folds")
-        if self.method in ("group", "time") and self.column is None:
-            raise KeyedError(("method",), f"validation by {self.method} needs its column: validation.column, or --by")
-        return self
-
-    def describe(self, n_folds: int) -> str:
-        ways = {"group": f"by {self.column!r}", "time": f"forward in {self.column!r}", "leave_one_out": "of one row"}
-        ways["repeated_kfold"] = "over all repeats"
-        return f"{n_folds} folds {ways.get(str(self.method), '')}".strip() if n_folds > 1 else "one validation split"
-
-
-class Selection(Section):
-    """`method` and `top` may be searched, like the keys of a space."""
-
-    method: Any = "correlation"
-    top: Any = 10
-    among: Literal["all", "numeric"] = "all"
-    keep: Names = ()
+        return _empty_as_mapping(value)
 
 
 class Budget(Section):
+    """When a sweep ends, and how long one trial may take."""
+
     time: Seconds | None = None
     trials: Annotated[Whole, Field(ge=1)] | None = None
     trial_time: Seconds | None = None
 
 
 class Search(Section):
+    """How parameters are chosen, and how trials are pruned."""
+
     method: Literal["tpe", "gp", "random", "grid", "greedy"] = "tpe"
-    pruning: Annotated[Literal["race", "median", "none"], BeforeValidator(_pruning)] = "race"
+    pruning: Annotated[Literal["race", "median", "none"], BeforeValidator(_parse_pruning)] = "race"
 
     @property
     def listed(self) -> bool:
-        """Each trial was asked for, so it runs whole and unchanged."""
+        """Whether the user listed the trials, which then run whole and unchanged."""
         return self.method in ("grid", "greedy")
 
 
-class Model(Section):
-    # Checked against the family's declared parameters by `hpo.spec.spaces`.
-    space: Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)] = {}
-    first: Annotated[
-        tuple[dict[str, Any], ...], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v or ())
-    ] = ()
-    estimator: Annotated[str, AfterValidator(_import_path)] | None = None
-    trainer: Annotated[str, AfterValidator(_import_path)] | None = None
+class StudySpec(Section):
+    """One entry under `models`, which becomes one Optuna study. The objective checks its parameters."""
 
-    @property
-    def path(self) -> str | None:
-        return self.estimator or self.trainer
-
-
-def _as_mapping(value: Any) -> object:
-    names = [value] if isinstance(value, str) else value
-    return dict.fromkeys(map(str, names)) if isinstance(names, list) else value
+    space: Annotated[dict[str, Any], BeforeValidator(_empty_as_mapping)] = {}
+    first: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_one_as_several)] = ()
 
 
 class Spec(Section):
-    name: Annotated[str, AfterValidator(_name)]
-    data: Data
-    task: Task | None = None
-    metric: Annotated[str, AfterValidator(_metric)] | None = None
+    """What the service needs to know about any sweep. An objective extends it with keys of its own."""
+
+    name: Annotated[str, AfterValidator(_check_name)]
+    metric: str | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
-    validation: Validation = Validation()
     budget: Budget = Budget()
     search: Search = Search()
-    selection: Selection | None = None
-    models: Annotated[dict[str, Model], Field(min_length=1), BeforeValidator(_as_mapping)] = {
-        name: Model() for name in DEFAULT_MODELS
-    }
-
-    @field_validator("models")
-    @classmethod
-    def _known_or_own(cls, models: dict[str, Model]) -> dict[str, Model]:
-        for name, model in models.items():
-            if not model.path and name not in FAMILIES:
-                raise KeyedError((name,), f"unknown model {name!r}. {hint(name, FAMILIES)}")
-            if model.estimator and model.trainer:
-                raise KeyedError((name,), "give either estimator or trainer, not both")
-            if model.path and (name in _RESERVED or not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name, re.ASCII)):
-                raise KeyedError((name,), "a model of your own needs a new name, of up to 40 letters, digits, _ and -")
-        return models
-
-    @model_validator(mode="after")
-    def _one_test_set(self) -> Self:
-        if self.data.test and self.validation.holdout:
-            raise ValueError("give either data.test or validation.holdout, not both")
-        return self
+    models: Mapping[str, StudySpec]
 
     @property
     def seconds(self) -> float | None:
-        unlimited = self.budget.time is None and self.budget.trials is None and not self.search.listed
-        return DEFAULT_SECONDS if unlimited else self.budget.time
-
-    def family_key(self, model: str) -> str:
-        """For `trainers.find_family`."""
-        given = self.models[model]
-        return f"{'estimator' if given.estimator else 'trainer'}:{given.path}" if given.path else model
-
-    @property
-    def paths(self) -> list[str]:
-        """The users' code that it names."""
-        return [path for path in (function_path(self.metric or ""), *(m.path for m in self.models.values())) if path]
+        """The time budget. A sweep that would otherwise never end gets the default."""
+        is_unlimited = self.budget.time is None and self.budget.trials is None and not self.search.listed
+        return DEFAULT_SECONDS if is_unlimited else self.budget.time

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from hpo.errors import InputError
-from hpo.work.submit import connect, submit
+from hpo.runtime.submit import connect, submit
 from tests.helpers import QUICK_MODELS, Place, alive, children, make_frame, prepared, until
 
 
@@ -24,30 +24,30 @@ def test_one_worker_and_a_trial_budget_repeat_exactly(place):
     runs = [place.start("run", sweep, "--workers", 1, "--name", name) for name in ("a", "b")]
     assert [run.wait(120) for run in runs] == [0, 0]
     first, second = (
-        [(t.name, t.state, t.params, t.score) for t in place.ledger(name).trials.values()] for name in "ab"
+        [(t.name, t.state, t.params, t.score) for t in place.storage(name).trials.values()] for name in "ab"
     )
     assert first == second
-    assert place.ledger("a").result.estimate == place.ledger("b").result.estimate
+    assert place.storage("a").result.estimate == place.storage("b").result.estimate
 
 
 def test_ctrl_c_keeps_finished_trials_and_the_same_command_resumes(place):
     command = ("run", place.sweep_file(budget={"trials": 60}), "--json")
     process = place.start(*command)
-    before = place.wait_for(lambda ledger: len(found := ledger.having("complete")) >= 2 and found)
+    before = place.wait_for(lambda storage: len(found := storage.having("complete")) >= 2 and found)
     started = children(process.pid)
     process.send_signal(signal.SIGINT)
     assert process.wait(15) == 130
     assert json.load(process.stdout)["trials"]["running"] == 0
     until(lambda: not any(map(alive, started)))
-    assert len(place.ledger().having("complete", "pruned")) < 60
+    assert len(place.storage().having("complete", "pruned")) < 60
     assert "Wrote 300 rows" in place.call("predict", "s", "t.csv", "-o", "out.csv")
 
     place.run(*command)
-    ledger = place.ledger()
-    assert len(ledger.having("complete", "pruned")) == len(ledger.trials) == len(place.mlflow_runs()) == 60
-    assert all(ledger.trials[trial.id].score == trial.score for trial in before)
+    storage = place.storage()
+    assert len(storage.having("complete", "pruned")) == len(storage.trials) == len(place.mlflow_runs()) == 60
+    assert all(storage.trials[trial.id].score == trial.score for trial in before)
     place.run(*command)
-    assert len(place.ledger().trials) == 60
+    assert len(place.storage().trials) == 60
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_init_writes_a_file_that_check_accepts_and_never_overwrites(bare):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_the_default_workers_respect_affinity():
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from hpo.work.crew import Crew\n"
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from hpo.runtime.pool import Crew\n"
     code += "from hpo.trust import Trust\nwith Crew(None, 'cpu', ['linear'], Trust()) as crew: print(len(crew.slots))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "1\n"
 
@@ -179,7 +179,7 @@ def test_an_empty_home_lists_nothing(tmp_path):
 def test_a_resumed_sweep_restores_its_deleted_experiment_and_never_writes_to_another_mlflow(place, empty_mlflow):
     sweep = place.sweep_file()
     place.run("run", sweep, "--trials", 1)
-    place.mlflow.delete_experiment(place.ledger().runs.experiment)
+    place.mlflow.delete_experiment(place.storage().runs.experiment)
     other = f"sqlite:///{shutil.copy(empty_mlflow, place.folder / 'other.db')}"
     assert "tracked in another MLflow" in place.run("run", sweep, "--trials", 2, "--tracking-uri", other).stderr
     place.run("run", sweep, "--trials", 2)

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.cli import views
-from hpo.data import folds
-from hpo.data.report import describe_table
+from hpo.display import views
 from hpo.errors import InputError
-from hpo.memory import trials_that_fit
-from hpo.spec.types import Validation
+from hpo.tabular.data import folds
+from hpo.tabular.data.report import describe_table
+from hpo.tabular.memory import trials_that_fit
+from hpo.tabular.spec.types import Validation
 from tests.helpers import make_frame, prepared
 
 NAN = np.nan
@@ -58,7 +58,7 @@ def test_a_compact_timestamp_can_put_rows_in_time_order(tmp_path):
     days = pd.date_range("2014-05-02", periods=60)[::-1]
     frame = pd.DataFrame({"date": days.strftime("%Y%m%dT000000"), "y": np.arange(60) / 7})
     table = prepared(tmp_path, frame, validation__method="time", validation__column="date").table
-    assert table.units.tolist() == list(range(60))[::-1]
+    assert table.groups.tolist() == list(range(60))[::-1]
 
 
 def test_codes_too_long_for_a_float_can_be_classes_and_round_amounts_stay_numbers(tmp_path):

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.cli import views
-from hpo.data.report import describe_table
-from hpo.metrics import Scorer
-from hpo.results.estimate import build_ensemble
+from hpo.display import views
+from hpo.tabular.data.report import describe_table
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.results.estimate import build_ensemble
 from tests.helpers import make_frame, prepared, train
 from trainers import find_family
 
@@ -51,7 +51,7 @@ def few_combinations(kind, n=3000):
 def test_repeats_among_few_combinations_are_separate_rows(tmp_path, kind):
     found = prepared(tmp_path, few_combinations(kind))
     assert found.copies.expected
-    assert not len(found.table.units)
+    assert not len(found.table.groups)
     assert f"Rows that repeat another: {found.copies.count:,}." in views.columns(describe_table(found))
 
 
@@ -76,7 +76,7 @@ def estimate_and_score_on_new_rows(folder, times, seed):
     scorer = Scorer("rmse")
     problem = found.table.problem(found.shape, scorer)
     training = train("lightgbm", problem, folder / str(seed), {"num_leaves": 16, "n_estimators": 300})
-    crossfit = found.table.out_of_fold([watch.crossfit for watch in training.watches])
+    crossfit = found.table.out_of_fold([monitor.crossfit for monitor in training.monitors])
     _, estimate = build_ensemble(scorer, found.table.rows, [1], lambda _: crossfit)
     return estimate, scorer.score(y[300:], find_family("lightgbm").load(training.folder)(x[300:]))
 

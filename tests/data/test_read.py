@@ -12,9 +12,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from hpo.data import delimited
 from hpo.errors import InputError
-from hpo.stores.files import data_hash
+from hpo.storage.folder import data_hash
+from hpo.tabular.data import delimited
 from tests.helpers import prepared
 
 HEADER = ["größe", "city", "price, net", "y"]

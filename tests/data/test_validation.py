@@ -9,10 +9,10 @@ from sklearn import model_selection as sk
 from sklearn.utils.class_weight import compute_sample_weight
 
 from hpo.errors import InputError
-from hpo.metrics import Scorer
+from hpo.tabular.metrics import Scorer
 from tests.helpers import make_frame, prepared, train
 from trainers import target_stats
-from trainers.watch import Watch
+from trainers.monitor import FoldMonitor
 
 GROUP = {"validation__method": "group", "validation__column": "shop"}
 TIME = {"validation__method": "time", "validation__column": "day"}
@@ -39,7 +39,7 @@ def test_k_fold_has_scikit_learns_sizes_and_class_mix_and_repeats_differ(n, tmp_
     assert len({tuple(valid) for valid in ours}) == 12
     assert all(sorted([*fold.train, *fold.valid]) == list(range(n)) for fold in table.folds)
     assert np.array_equal(table.out_of_fold(ours), np.tile(np.arange(n), 3))
-    assert np.array_equal(table.rows[table.validated].units, table.validated)  # a row's repeats count as one
+    assert np.array_equal(table.rows[table.validated].groups, table.validated)  # a row's repeats count as one
 
 
 def test_leave_one_out_and_time_are_scikit_learns_splits(tmp_path):
@@ -69,23 +69,23 @@ def test_a_split_has_scikit_learns_sizes_and_the_rows_that_a_holdout_would_have(
 def test_no_group_is_on_two_sides_of_anything(task, seed, tmp_path):
     found = prepared(tmp_path, make_frame(task), seed=seed, validation__holdout=0.2, **GROUP)
     table = found.table
-    assert not set(table.units) & set(table.test_units)
+    assert not set(table.groups) & set(table.test_groups)
     assert {column.name: column.note for column in found.schema.columns}["shop"] == "group"
     for fold in table.folds:
         sides = (fold.train, fold.valid[fold.second], fold.valid[~fold.second])
-        assert sum(len(set(table.units[rows])) for rows in sides) == len(set(table.units))
+        assert sum(len(set(table.groups[rows])) for rows in sides) == len(set(table.groups))
         assert all(map(len, sides))
         some = table.part_of(fold.train, 0.3)
-        assert not set(table.units[some]) & set(table.units[np.setdiff1d(fold.train, some)])
+        assert not set(table.groups[some]) & set(table.groups[np.setdiff1d(fold.train, some)])
     if task == "regression":
-        theirs = sk.GroupKFold(5).split(table.y, groups=table.units)
+        theirs = sk.GroupKFold(5).split(table.y, groups=table.groups)
         assert sorted(len(fold.valid) for fold in table.folds) == sorted(len(valid) for _, valid in theirs)
 
 
 def test_nothing_trains_on_or_ties_with_the_future(tmp_path):
     found = prepared(tmp_path, dated(per_day=7), validation__holdout=0.2, **TIME)
-    table, times = found.table, found.table.units
-    assert times.max() < table.test_units.min()
+    table, times = found.table, found.table.groups
+    assert times.max() < table.test_groups.min()
     assert table.delivered == [4]
     for fold in table.folds:
         assert times[fold.train].max() < times[fold.valid].min()
@@ -96,11 +96,11 @@ def test_nothing_trains_on_or_ties_with_the_future(tmp_path):
 def test_in_time_later_rows_do_not_choose_the_step_of_crossfit_predictions(tmp_path):
     problem = problem_of(prepared(tmp_path, dated(), **TIME))
     fold = problem.folds[0]
-    watch, y = Watch(problem.loss, problem.y, fold), problem.y[fold.valid]
+    monitor, y = FoldMonitor(problem.loss, problem.y, fold), problem.y[fold.valid]
     for step, errors in enumerate([(0, 50), (1, 0)], 1):  # the earlier side's, then the later side's
-        watch.update(step, y + np.where(fold.second, errors[1], errors[0]), lambda: problem.y[watch.train_rows])
-    assert watch.best_step == 2
-    np.testing.assert_allclose(watch.crossfit - y, 50 * fold.second)
+        monitor.update(step, y + np.where(fold.second, errors[1], errors[0]), lambda: problem.y[monitor.train_rows])
+    assert monitor.best_step == 2
+    np.testing.assert_allclose(monitor.crossfit - y, 50 * fold.second)
 
 
 @pytest.mark.parametrize("flags", [GROUP, TIME])
@@ -108,9 +108,9 @@ def test_a_rows_target_statistics_come_from_other_groups_or_earlier_times(flags,
     frame = dated(n=600).assign(code=[f"c{i % 20}" for i in range(600)])
     problem = problem_of(prepared(tmp_path, frame, data__features=["code"], **flags))
     rows = problem.folds[-1].train
-    units = problem.units[rows]
-    mine = rows[units == np.sort(units)[len(rows) // 2]]
-    barred = rows[units >= units[rows == mine[0]]] if problem.forward else mine
+    groups = problem.groups[rows]
+    mine = rows[groups == np.sort(groups)[len(rows) // 2]]
+    barred = rows[groups >= groups[rows == mine[0]]] if problem.time_ordered else mine
     y = problem.y.copy()
     y[barred] = y[barred[::-1]]  # the overall mean stays
     before, after = (target_stats.fit(p, 4)[1] for p in (problem, replace(problem, y=y)))
@@ -129,7 +129,7 @@ def test_a_fold_of_one_row_or_one_group_never_chooses_its_own_step(model, flags,
     y[own] = y.mean()
     params = {"epochs": 30, "learning_rate": 0.02} if model == "mlp" else {"n_estimators": 30, "min_data_in_leaf": 2}
     first, second = (
-        train(model, p, tmp_path / str(i), params).watches[0] for i, p in enumerate([problem, replace(problem, y=y)])
+        train(model, p, tmp_path / str(i), params).monitors[0] for i, p in enumerate([problem, replace(problem, y=y)])
     )
     assert len(first.predictions) == len(own)
     assert first.valid_curve == second.valid_curve

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from hpo.data import delimited
 from hpo.errors import InputError
+from hpo.tabular.data import delimited
 from tests.doors import Doors, RefusedError
 from tests.helpers import prepared
 

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.data.table import Rows
-from hpo.metrics import Scorer
-from hpo.results.blend import Blender
-from hpo.results.estimate import build_ensemble, interval, lead
+from hpo.tabular.data.table import Rows
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.results.blend import Blender
+from hpo.tabular.results.estimate import build_ensemble, interval, lead
 from tests.helpers import prepared, train
 from trainers import FAMILIES
 
@@ -29,8 +29,8 @@ def test_the_tuned_threshold_corrects_probabilities_that_are_too_low():
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=4000)
     y, shy = (rng.random(4000) < two_classes(logits)[:, 1]).astype(int), two_classes(logits - 1.5)
-    recipe, estimate = build_ensemble(Scorer("accuracy"), Rows(y), [1], lambda _: shy)
-    assert np.log(recipe.class_weights[1] / recipe.class_weights[0]) == pytest.approx(1.5, abs=0.4)
+    ensemble, estimate = build_ensemble(Scorer("accuracy"), Rows(y), [1], lambda _: shy)
+    assert np.log(ensemble.class_weights[1] / ensemble.class_weights[0]) == pytest.approx(1.5, abs=0.4)
     assert estimate.score > (shy.argmax(1) == y).mean() + 0.03
 
 
@@ -56,8 +56,8 @@ def test_the_interval_covers_the_delivered_blends_true_score_about_95_times_in_1
         y, trials = (y > 0).astype(int), two_classes(1.5 * trials)
     for _ in range(100):
         rows = rng.choice(20_000, n)
-        recipe, estimate = build_ensemble(scorer, Rows(y[rows]), range(12), trials[:, rows].__getitem__)
-        delivered = recipe.decided(recipe.combine(dict(enumerate(trials))))
+        ensemble, estimate = build_ensemble(scorer, Rows(y[rows]), range(12), trials[:, rows].__getitem__)
+        delivered = ensemble.decided(ensemble.combine(dict(enumerate(trials))))
         covered.append(estimate.low <= scorer.metric.measure(y, delivered, None) <= estimate.high)
     assert 0.88 <= np.mean(covered) <= 0.99
 
@@ -76,9 +76,9 @@ def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path
         problem, crossfit, cv = found.table.problem(found.shape, scorer), [], []
         for i in range(4):
             params = {"n_estimators": 25, "feature_fraction": 0.3, "min_data_in_leaf": 3, "learning_rate": 0.3}
-            watches = train("lightgbm", problem, tmp_path / f"{seed}-{i}", params, seed=10 * i).watches
-            crossfit.append(found.table.out_of_fold([watch.crossfit for watch in watches]))
-            cv.append(1 - np.mean([watch.best_loss for watch in watches]))
+            monitors = train("lightgbm", problem, tmp_path / f"{seed}-{i}", params, seed=10 * i).monitors
+            crossfit.append(found.table.out_of_fold([monitor.crossfit for monitor in monitors]))
+            cv.append(1 - np.mean([monitor.best_loss for monitor in monitors]))
         scores.append(max(cv))
         estimates.append(build_ensemble(scorer, Rows(problem.y), range(4), crossfit.__getitem__)[1])
     assert np.mean(scores) > 0.57
@@ -100,19 +100,19 @@ def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
         problem = found.table.problem(found.shape, scorer)
         models = {"linear": {}, "lightgbm": {"num_leaves": 4, "learning_rate": 0.2, "n_estimators": 60}}
         runs = {i: (m, train(m, problem, tmp_path / f"{seed}{m}", p)) for i, (m, p) in enumerate(models.items())}
-        crossfit = [found.table.out_of_fold([w.crossfit for w in run.watches]) for _, run in runs.values()]
-        recipe, estimate = build_ensemble(scorer, Rows(y), [0, 1], crossfit.__getitem__)
-        delivered = recipe.combine({i: FAMILIES[m].load(run.folder)(new_x) for i, (m, run) in runs.items()})
+        crossfit = [found.table.out_of_fold([w.crossfit for w in run.monitors]) for _, run in runs.values()]
+        ensemble, estimate = build_ensemble(scorer, Rows(y), [0, 1], crossfit.__getitem__)
+        delivered = ensemble.combine({i: FAMILIES[m].load(run.folder)(new_x) for i, (m, run) in runs.items()})
         covered.append(estimate.low <= scorer.score(new_y, delivered) <= estimate.high)
     assert sum(covered) >= 25
 
 
-@pytest.mark.parametrize("forward", [False, True])
-def test_the_interval_holds_when_errors_come_in_groups_or_periods_and_would_not_by_rows(forward):
-    rng, scorer, units, covered = np.random.default_rng(0), Scorer("mse"), np.arange(2000) // 50, []
+@pytest.mark.parametrize("time_ordered", [False, True])
+def test_the_interval_holds_when_errors_come_in_groups_or_periods_and_would_not_by_rows(time_ordered):
+    rng, scorer, groups, covered = np.random.default_rng(0), Scorer("mse"), np.arange(2000) // 50, []
     for _ in range(100):
-        y = rng.normal(size=40)[units] + 0.3 * rng.normal(size=2000)
-        found = (interval(scorer, rows, np.zeros(2000)) for rows in (Rows(y, None, units, forward), Rows(y)))
+        y = rng.normal(size=40)[groups] + 0.3 * rng.normal(size=2000)
+        found = (interval(scorer, rows, np.zeros(2000)) for rows in (Rows(y, None, groups, time_ordered), Rows(y)))
         covered.append([each.low <= 1.09 <= each.high for each in found])
     aware, naive = np.mean(covered, 0)
     assert aware >= 0.87
@@ -120,10 +120,10 @@ def test_the_interval_holds_when_errors_come_in_groups_or_periods_and_would_not_
 
 
 def test_a_group_has_no_say_in_the_blend_that_predicts_it():
-    rng, units, scores = np.random.default_rng(0), np.arange(500) // 50, []
+    rng, groups, scores = np.random.default_rng(0), np.arange(500) // 50, []
     for _ in range(30):  # each trial's error is one number for each group, so choosing on its other rows would flatter
-        y, trials = np.zeros(500), rng.normal(size=(60, 10))[:, units]
-        ways = (Rows(y, None, units), Rows(y))
+        y, trials = np.zeros(500), rng.normal(size=(60, 10))[:, groups]
+        ways = (Rows(y, None, groups), Rows(y))
         scores.append([build_ensemble(Scorer("mse"), rows, range(60), trials.__getitem__)[1].score for rows in ways])
     aware, naive = np.mean(scores, 0)
     assert aware > 1 / 30  # the least that 30 independent picks can expect
@@ -153,9 +153,9 @@ def test_the_blend_its_interval_and_a_lead_follow_the_targets_unit(metric, unit)
     scorer = Scorer(metric)
     y = rng.normal(size=200)
     trials = y + 0.5 * rng.normal(size=(3, 200))
-    recipe, estimate = build_ensemble(scorer, Rows(y), range(3), trials.__getitem__)
+    ensemble, estimate = build_ensemble(scorer, Rows(y), range(3), trials.__getitem__)
     scaled_recipe, scaled = build_ensemble(scorer, Rows(y * unit), range(3), (trials * unit).__getitem__)
-    assert scaled_recipe == recipe
+    assert scaled_recipe == ensemble
     ahead = lead(scorer, Rows(y), trials[0], trials[1])
     scaled_ahead = lead(scorer, Rows(y * unit), trials[0] * unit, trials[1] * unit)
     factor = 1 if metric == "r2" else unit

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.data.table import Rows
 from hpo.errors import InputError
-from hpo.metrics import Scorer
-from hpo.results.blend import tune
-from hpo.results.estimate import build_ensemble, interval
-from hpo.results.recipe import Recipe
+from hpo.tabular.data.table import Rows
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.results.blend import tune
+from hpo.tabular.results.ensemble import Ensemble
+from hpo.tabular.results.estimate import build_ensemble, interval
 
 METRICS = """
     import math
@@ -62,13 +62,13 @@ def draw(n_classes, n=2000, seed=0):
 def test_labels_score_on_new_rows_what_was_promised(metric, n_classes):
     scorer = Scorer(metric)
     y, p = draw(n_classes)
-    recipe, estimate = build_ensemble(scorer, Rows(y), [0], lambda _: p)
-    recipe = Recipe.model_validate_json(recipe.model_dump_json())
+    ensemble, estimate = build_ensemble(scorer, Rows(y), [0], lambda _: p)
+    ensemble = Ensemble.model_validate_json(ensemble.model_dump_json())
     new_y, new_p = draw(n_classes, 50_000, seed=1)
-    of_labels = scorer.score(new_y, np.eye(n_classes)[recipe.labels(new_p)])
+    of_labels = scorer.score(new_y, np.eye(n_classes)[ensemble.labels(new_p)])
     assert estimate.low < of_labels < estimate.high
     assert of_labels == pytest.approx(scorer.score(new_y, new_p), rel=0.04)
-    assert interval(scorer, Rows(new_y), recipe.decided(new_p)).score == of_labels
+    assert interval(scorer, Rows(new_y), ensemble.decided(new_p)).score == of_labels
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def test_labels_score_on_new_rows_what_was_promised(metric, n_classes):
 )
 def test_the_threshold_is_exactly_the_metrics(metric, weights, expected):
     y, p = draw(2)
-    recipe = tune(Scorer(f"min:deciding.{metric}"), {0: 1.0}, Rows(y, weights), p)
+    ensemble = tune(Scorer(f"min:deciding.{metric}"), {0: 1.0}, Rows(y, weights), p)
     near = np.array([0.0999999, 0.1, 0.1000001])
-    assert recipe.labels(np.column_stack([1 - near, near])).tolist() == expected
+    assert ensemble.labels(np.column_stack([1 - near, near])).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -95,17 +95,17 @@ def test_the_threshold_is_exactly_the_metrics(metric, weights, expected):
 def test_where_no_labels_reach_the_score_there_are_none(metric, n_classes, reason):
     scorer = Scorer(metric)
     y, p = draw(n_classes, 300)
-    recipe, estimate = build_ensemble(scorer, Rows(y), [0], lambda _: p)
+    ensemble, estimate = build_ensemble(scorer, Rows(y), [0], lambda _: p)
     assert estimate.score == pytest.approx(scorer.score(y, p))
     with pytest.raises(InputError, match=f"{reason}.*--proba"):
-        recipe.labels(p)
+        ensemble.labels(p)
 
 
 def test_a_recipe_of_the_first_format_gives_the_likeliest_class_and_is_stored_as_it_was():
     stored = {"members": {"3": 1.0}, "sharpness": 1.0, "class_weights": None}
-    recipe = Recipe(**stored)
-    assert recipe.labels(np.array([[0.8, 0.2], [0.4, 0.6]])).tolist() == [0, 1]
-    assert json.loads(recipe.model_dump_json()) == stored
+    ensemble = Ensemble(**stored)
+    assert ensemble.labels(np.array([[0.8, 0.2], [0.4, 0.6]])).tolist() == [0, 1]
+    assert json.loads(ensemble.model_dump_json()) == stored
 
 
 def test_predict_writes_the_labels_that_were_scored_or_says_why_it_cannot(place):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import hpo
-from hpo.data import delimited
 from hpo.errors import InputError
+from hpo.tabular.data import delimited
 from tests.helpers import QUICK_MODELS, Place, make_frame
 
 LABELS = {"low": "=cmd|'/c calc'!A1", "mid": "<=50K", "top": "-1"}

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.data.table import Rows
-from hpo.metrics import Scorer
-from hpo.results.estimate import build_ensemble, interval, lead
-from hpo.results.interval import Interval, spell_interval
+from hpo.scores import Interval, spell_interval
+from hpo.tabular.data.table import Rows
+from hpo.tabular.metrics import Scorer
+from hpo.tabular.results.estimate import build_ensemble, interval, lead
 from tests.helpers import prepared, train
 
 BY_CLASS = ["roc_auc", "average_precision", "balanced_accuracy", "f1"]
@@ -50,8 +50,8 @@ def test_repeats_groups_and_one_heavy_weight_do_not_make_a_class_common():
     positions = np.arange(len(y))
     scorer = Scorer("roc_auc")
     assert interval(scorer, Rows(y), p).reason is None
-    assert interval(scorer, Rows(y, units=positions % 5), p).reason is None
-    assert "has 3 of" in interval(scorer, Rows(y, units=positions // 4), p).reason
+    assert interval(scorer, Rows(y, groups=positions % 5), p).reason is None
+    assert "has 3 of" in interval(scorer, Rows(y, groups=positions // 4), p).reason
     assert "worth 1 of" in interval(scorer, Rows(y, np.where(positions == 211, 100.0, 1)), p).reason
 
 
@@ -60,8 +60,8 @@ def test_with_two_positives_the_folds_calibrations_do_not_drag_the_auc_down(tmp_
     found = prepared(tmp_path, pd.DataFrame({"x": x, "y": (x >= np.sort(x)[-2]) * 1}), metric="roc_auc")
     table = found.table
     scorer = Scorer("roc_auc")
-    watches = train("linear", table.problem(found.shape, scorer), tmp_path / "m", {"alpha": 100.0}).watches
-    crossfit = table.out_of_fold([watch.crossfit for watch in watches])
+    monitors = train("linear", table.problem(found.shape, scorer), tmp_path / "m", {"alpha": 100.0}).monitors
+    crossfit = table.out_of_fold([monitor.crossfit for monitor in monitors])
     _, estimate = build_ensemble(scorer, table.validated_rows, [0], lambda _: crossfit)
     assert scorer.score(table.y, crossfit) < 0.5
     assert estimate.score > 0.97

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hpo.results.verdict import judge
+from hpo.tabular.verdict import judge
 
 
 def trial(train, valid):

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.data.table import Table
-from hpo.metrics import Scorer
-from hpo.search import racing
+from hpo.runtime.pool import ProcessPool
+from hpo.search import pruners
+from hpo.tabular import trial
+from hpo.tabular.data.table import Table
+from hpo.tabular.metrics import Scorer
 from hpo.trust import Trust
-from hpo.work import trial
-from hpo.work.crew import Crew
 from tests.helpers import make_frame, make_problem, prepared
 from trainers import FAMILIES, contract, pipeline
-from trainers.contract import Training
+from trainers.contract import FitContext
 from trainers.selection import Candidates
 
 
@@ -35,7 +35,7 @@ def make_job(folder, found, model="lightgbm", **fields):
 
 
 def test_the_best_third_is_promoted():
-    assert [racing.promotion(losses) for losses in ([], [5], [5, 4], [9, 8, 7, 6, 5, 4])] == [math.inf, 5, 4, 6]
+    assert [pruners.promotion(losses) for losses in ([], [5], [5, 4], [9, 8, 7, 6, 5, 4])] == [math.inf, 5, 4, 6]
 
 
 @pytest.mark.parametrize("method", ["kfold", "split", "group", "time"])
@@ -73,7 +73,7 @@ def test_a_sweep_on_a_large_table_screens_what_its_sampler_draws(place):
     frame = pd.DataFrame({"a": rng.normal(size=100_000), "b": rng.normal(size=100_000)}).round(3)
     frame.assign(y=frame.a * frame.b + frame.a).to_csv("t.csv", index=False)
     place.run("run", sweep, "--workers", 1)
-    trials, seen = list(place.ledger().trials.values()), []
+    trials, seen = list(place.storage().trials.values()), []
     assert [t.sample_loss is None for t in trials] == [t.start is not None for t in trials] == [True] * 4 + [False] * 10
     for each in trials[4:]:
         among_best = sum(loss < each.sample_loss for loss in seen) <= len(seen) // 3
@@ -109,12 +109,12 @@ def test_a_huge_table_is_encoded_for_one_fold_at_a_time(model, tmp_path, monkeyp
 
     monkeypatch.setattr(contract.Problem, "remember", counting)
     (folder := tmp_path / "m").mkdir()
-    pipeline.fit(model, training := Training(problem, defaults(model, target_stats=True), folder), Candidates())
+    pipeline.fit(model, training := FitContext(problem, defaults(model, target_stats=True), folder), Candidates())
     assert set(held[1:]) == {(1 if model == "mlp" else 5, 1)}  # the first is the target's form, for all folds
-    for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
         with pipeline.one_fold(folder, k) as alone:
-            np.testing.assert_allclose(pipeline.load(alone)(problem.x[fold.valid]), watch.predictions, rtol=1e-2)
-        assert watch.best_loss < problem.y.std() / 2
+            np.testing.assert_allclose(pipeline.load(alone)(problem.x[fold.valid]), monitor.predictions, rtol=1e-2)
+        assert monitor.best_loss < problem.y.std() / 2
 
 
 @pytest.mark.parametrize(
@@ -129,8 +129,8 @@ def test_a_huge_table_is_encoded_for_one_fold_at_a_time(model, tmp_path, monkeyp
     ],
 )
 def test_on_a_huge_table_more_workers_become_threads_of_two_trials(n_slots, all_cores, n_rows, expected):
-    with Crew(n_slots, "cpu", ["linear"], Trust(), n_cores=8, all_cores=all_cores) as crew:
-        assert [crew.count_threads(slot, n_rows) for slot in crew.slots] == expected
+    with ProcessPool(n_slots, "cpu", ["linear"], Trust(), n_cores=8, all_cores=all_cores) as pool:
+        assert [pool.count_threads(slot, n_rows) for slot in pool.slots] == expected
 
 
 @pytest.mark.parametrize("model", ["lightgbm", "mlp"])

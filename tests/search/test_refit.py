@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from hpo.search.study import Study
-from hpo.work import trial
+from hpo.search.searcher import Study
+from hpo.tabular import trial
 from tests.helpers import prepared
 from tests.search.test_large_tables import make_job
 from trainers import FAMILIES, pipeline
@@ -31,7 +31,7 @@ def first_job(folder, frame, model):
     found = prepared(
         folder, frame, validation__method="time", validation__column="day", validation__holdout=0.2, models=[model]
     )
-    return found.table, make_job(folder, found, model, params=Study(found.spec, model, found.shape).starts[0])
+    return found.table, make_job(folder, found, model, params=Study(found.spec, model, found.shape).portfolio[0])
 
 
 @pytest.mark.parametrize("model", FAMILIES)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from optuna.distributions import json_to_distribution
 
-from hpo.search import racing
-from hpo.search.study import Study
-from hpo.spec.types import Spec
-from hpo.stores.records import Trial
+from hpo.search import pruners
+from hpo.search.searcher import Study
+from hpo.storage.records import Trial
+from hpo.tabular.spec.types import TableSpec
 from trainers.contract import Feature, Shape
 
 SHAPE = Shape(10_000, 5, 0, [Feature()] * 10)
@@ -16,7 +16,7 @@ SHAPE = Shape(10_000, 5, 0, [Feature()] * 10)
 def make_study(model="lightgbm", space=None, after_trial=0, first=(), **settings):
     data = {"path": "t.csv", "target": "y"}
     return Study(
-        Spec(name="s", data=data, metric="rmse", models={model: {"space": space, "first": first}}, **settings),
+        TableSpec(name="s", data=data, metric="rmse", models={model: {"space": space, "first": first}}, **settings),
         model,
         SHAPE,
         after_trial,
@@ -95,14 +95,14 @@ def test_a_study_is_given_up_after_three_errors_but_not_for_an_earlier_runs():
 
 def test_racing_compares_the_same_folds_so_an_easy_first_fold_shields_nobody():
     leaders = [trial(stages=[1.0, 2.0, 3.0]), trial(stages=[1.1, 2.0, 3.0])]
-    assert racing.limits(leaders, "rmse") == pytest.approx([1.1 * 1.015 + 0.05, 2.03, 3.045])
-    assert racing.limits([trial(stages=[0.9, 0.8])], "roc_auc") == pytest.approx([0.103, 0.206])
-    assert racing.limits([], "rmse") == []
+    assert pruners.limits(leaders, "rmse") == pytest.approx([1.1 * 1.015 + 0.05, 2.03, 3.045])
+    assert pruners.limits([trial(stages=[0.9, 0.8])], "roc_auc") == pytest.approx([0.103, 0.206])
+    assert pruners.limits([], "rmse") == []
 
 
 def test_the_median_rule_waits_for_five_trials():
     trials = [trial(stages=[float(i), i + 1.0]) for i in range(5)]
-    assert (racing.medians(trials[:4], "rmse"), racing.medians(trials, "rmse")) == ([], [2, 3])
+    assert (pruners.medians(trials[:4], "rmse"), pruners.medians(trials, "rmse")) == ([], [2, 3])
     for pruning, expected in (("median", [2, 3]), (False, [])):
         study = make_study(search={"pruning": pruning})
         for i, each in enumerate(trials):
@@ -162,7 +162,7 @@ def test_the_users_first_configurations_run_first_exactly_as_given_and_once():
     ],
 )
 def test_only_a_samplers_trials_on_a_large_table_are_screened(n_rows, search_settings, start, expected):
-    spec = Spec(name="s", data={"path": "t.csv", "target": "y"}, metric="rmse", search=search_settings)
+    spec = TableSpec(name="s", data={"path": "t.csv", "target": "y"}, metric="rmse", search=search_settings)
     study = Study(spec, "lightgbm", Shape(n_rows, 1, 0, SHAPE.features))
     study.observe(trial(0, "pruned", sample_loss=3.0))
     assert study.sample_limit(start) is None  # a study needs a complete trial first
@@ -174,14 +174,14 @@ def test_only_a_samplers_trials_on_a_large_table_are_screened(n_rows, search_set
 def test_one_as_a_whole_number_a_fraction_and_a_truth_are_three_values_for_an_own_model(method):
     choices = [1, 0.5, 1.0, True]
     forest = {"estimator": "sklearn.ensemble.RandomForestRegressor", "space": {"max_features": [*choices, 1.0]}}
-    spec = Spec(
+    spec = TableSpec(
         name="s",
         data={"path": "t.csv", "target": "y"},
         metric="rmse",
         models={"own": forest},
         search={"method": method},
     )
-    study = Study(Spec.model_validate_json(spec.model_dump_json()), "own", SHAPE)
+    study = Study(TableSpec.model_validate_json(spec.model_dump_json()), "own", SHAPE)
     trials = search(study, 20)
     assert sorted(repr(t.params["max_features"]) for t in trials) == sorted(map(repr, choices))
     for each in trials:

@@ -1,9 +1,9 @@
 import pytest
 
 from hpo.errors import InputError
-from hpo.spec.load import load_spec
-from hpo.spec.spaces import full_space, given_space
-from hpo.spec.template import sweep_file
+from hpo.tabular.spec.load import load_spec
+from hpo.tabular.spec.spaces import full_space, given_space
+from hpo.tabular.spec.template import sweep_file
 from tests.helpers import ROOT, make_frame, prepared
 from trainers import FAMILIES
 from trainers.contract import Feature, Shape

@@ -90,7 +90,7 @@ if gpus := os.environ.get("STAND_IN_GPUS"):
 if marker := os.environ.get("STAND_IN_CONCLUDE"):
     from pathlib import Path
 
-    from hpo.results import estimate
+    from hpo.tabular.results import estimate
 
     estimate.build_ensemble = lambda *_: (Path(marker).touch(), time.sleep(10**6))
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hpo.metrics import Scorer
+from hpo.tabular.metrics import Scorer
 from tests.helpers import ROOT, make_problem, train
 from trainers import FAMILIES, find_family, pipeline
-from trainers.contract import PrunedError, Shape, Training
+from trainers.contract import FitContext, PrunedError, Shape
 from trainers.selection import Candidates
 from trainers.space import Range
 
@@ -54,17 +54,17 @@ def test_it_beats_a_constant_and_its_checkpoint_is_the_mean_of_its_best_fold_mod
     problem = make_problem(tmp_path, task, validation__folds=3)
     training = fit(model, problem, tmp_path / "all")
     constant = np.tile(np.bincount(problem.y) / 300, (300, 1)) if problem.n_classes else np.full(300, problem.y.mean())
-    assert np.mean([watch.best_loss for watch in training.watches]) < 0.7 * problem.loss(problem.y, constant)
+    assert np.mean([monitor.best_loss for monitor in training.monitors]) < 0.7 * problem.loss(problem.y, constant)
     each = []
-    for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
         (alone := tmp_path / f"fold{k}").mkdir()
         for file in training.folder.iterdir():
             if not file.name.startswith("fold") or file.stem == f"fold{k}":
                 (alone / file.name.replace(f"fold{k}", "fold0")).write_bytes(file.read_bytes())
         each.append(find_family(model).load(alone)(problem.x))
-        np.testing.assert_allclose(each[-1][fold.valid], watch.predictions, rtol=1e-4, atol=1e-5)
-        assert watch.best_loss == min(watch.valid_curve.values())
-        assert watch.train_curve
+        np.testing.assert_allclose(each[-1][fold.valid], monitor.predictions, rtol=1e-4, atol=1e-5)
+        assert monitor.best_loss == min(monitor.valid_curve.values())
+        assert monitor.train_curve
     np.testing.assert_allclose(
         find_family(model).load(training.folder)(problem.x), np.mean(each, 0), rtol=1e-4, atol=1e-5
     )
@@ -73,7 +73,7 @@ def test_it_beats_a_constant_and_its_checkpoint_is_the_mean_of_its_best_fold_mod
 
 def test_the_same_seed_gives_the_same_result(model, tmp_path):
     runs = [fit(model, make_problem(tmp_path), tmp_path / str(i), seed=seed) for i, seed in enumerate((1, 1, 9))]
-    first, again, other = (run.watches[0].predictions for run in runs)
+    first, again, other = (run.monitors[0].predictions for run in runs)
     assert np.array_equal(first, again)
     assert np.array_equal(first, other) == (model == "linear")
 
@@ -96,8 +96,8 @@ def test_validation_rows_never_influence_their_folds_training(model, task, tmp_p
     x[valid, :2], x[valid, 2:] = x[valid, :2] * 50 + 7, x[valid[::-1], 2:]
     y[valid] = (y[valid] + 1) % problem.n_classes if problem.n_classes else y[valid] * 9
     params = with_stats(model) | ({"early_stopping_rounds": 99} if model in ("lightgbm", "xgboost", "gbdt") else {})
-    before = train(model, problem, tmp_path / "a", params).watches
-    after = train(model, replace(problem, x=x, y=y), tmp_path / "b", params).watches
+    before = train(model, problem, tmp_path / "a", params).monitors
+    after = train(model, replace(problem, x=x, y=y), tmp_path / "b", params).monitors
     assert before[0].train_curve == after[0].train_curve
     assert before[1].train_curve != after[1].train_curve
 
@@ -137,7 +137,7 @@ def test_its_space_and_first_configurations_use_declared_parameters(model, n_row
             else [domain]
         )
         assert [type(family.params[name].check(value)) for value in ends] == [type(value) for value in ends]
-    assert all(set(start) <= set(family.params) for start in family.starts(shape))
+    assert all(set(start) <= set(family.params) for start in family.portfolio(shape))
 
 
 def test_importing_trainers_loads_no_heavy_library():
@@ -157,14 +157,14 @@ def test_weights_decide_which_rows_it_learns_from(model, tmp_path):
     problem = make_problem(tmp_path, validation__folds=2)
     heavy = np.arange(300) % 3 == 0
     problem = replace(problem, y=np.where(heavy, 100.0, 0) + problem.x[:, 0], weights=np.where(heavy, 1000.0, 1))
-    assert np.median(train(model, problem, tmp_path / "m", QUICK[model]).watches[0].predictions) > 85  # or else 33
+    assert np.median(train(model, problem, tmp_path / "m", QUICK[model]).monitors[0].predictions) > 85  # or else 33
 
 
 def through_pipeline(model, problem, folder, params=None, **options):
     """Train as a trial does, and return the training."""
     folder.mkdir()
     defaults = {name: param.default for name, param in find_family(model).params.items()}
-    training = Training(problem, defaults | with_stats(model) | (params or {}), folder, **options)
+    training = FitContext(problem, defaults | with_stats(model) | (params or {}), folder, **options)
     pipeline.fit(model, training, Candidates())
     return training
 
@@ -172,16 +172,16 @@ def through_pipeline(model, problem, folder, params=None, **options):
 @pytest.mark.parametrize(("metric", "logged"), [("rmse", False), ("mae", False), ("rmse", True)])
 def test_the_targets_unit_makes_no_difference(model, metric, logged, tmp_path):
     problem = make_problem(tmp_path, validation__method="split", metric=metric)
-    units = [(0, 1), (0, 1e-4), (0, 1e300), (0, 1e-300)]
+    groups = [(0, 1), (0, 1e-4), (0, 1e300), (0, 1e-300)]
     if not logged:
-        units.append((1.7e9, 100))
+        groups.append((1.7e9, 100))
     errors = []
-    for i, (shift, factor) in enumerate(units):
+    for i, (shift, factor) in enumerate(groups):
         changed = replace(problem, y=shift + factor * problem.y)
         training = through_pipeline(model, changed, tmp_path / str(i), {"log_target": logged})
         valid = problem.folds[0].valid
         delivered = pipeline.load(training.folder)(problem.x[valid])
-        errors += [training.watches[0].best_loss / factor, Scorer(metric).score(changed.y[valid], delivered) / factor]
+        errors += [training.monitors[0].best_loss / factor, Scorer(metric).score(changed.y[valid], delivered) / factor]
     assert errors[0] < 0.6 * problem.y.std()
     assert errors == pytest.approx([errors[0]] * len(errors), rel=0.02)
 
@@ -192,7 +192,7 @@ def test_a_features_unit_makes_no_difference(model, tmp_path):
     for i, (shift, factor) in enumerate([(0, 1), (0, 1e-6), (0, 1e11), (50, 1), (-4e-5, 1e-6)]):
         x = problem.x.copy()
         x[:, :2] = shift + factor * x[:, :2]
-        losses.append(through_pipeline(model, replace(problem, x=x), tmp_path / str(i)).watches[0].best_loss)
+        losses.append(through_pipeline(model, replace(problem, x=x), tmp_path / str(i)).monitors[0].best_loss)
     assert losses == pytest.approx([losses[0]] * len(losses), rel=0.01)
 
 
@@ -209,7 +209,7 @@ def test_far_from_the_training_rows_predictions_are_bounded_as_in_validation(mod
         params["scaling"] = "standard"
     training = through_pipeline(model, replace(problem, x=x, y=y), tmp_path / "m", params)
     delivered = pipeline.load(training.folder)(x[fold.valid])
-    np.testing.assert_allclose(delivered, training.watches[0].predictions, rtol=1e-4)
+    np.testing.assert_allclose(delivered, training.monitors[0].predictions, rtol=1e-4)
     low = y[fold.train].min()
     high = y[fold.train].max()
     if model != "linear":
@@ -227,7 +227,7 @@ def test_a_refit_takes_the_steps_that_it_is_given_whatever_the_loss_says(model, 
     y = problem.y.copy()
     y[valid] = 100 - y[valid]  # every step makes these rows' loss worse
     training = through_pipeline(model, replace(problem, y=y), tmp_path / "m", refit_steps=7)
-    (watch,) = training.watches
+    (monitor,) = training.monitors
     if find_family(model).stops_early:
-        assert watch.best_step == max(watch.valid_curve) == 7
-    np.testing.assert_allclose(pipeline.load(training.folder)(problem.x[valid]), watch.predictions, rtol=1e-4)
+        assert monitor.best_step == max(monitor.valid_curve) == 7
+    np.testing.assert_allclose(pipeline.load(training.folder)(problem.x[valid]), monitor.predictions, rtol=1e-4)

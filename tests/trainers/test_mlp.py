@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.oracle import follow
-from hpo.metrics import Scorer
+from hpo.tabular.metrics import Scorer
 from tests.helpers import make_problem, prepared, train
 from trainers.contract import PrunedError
 from trainers.mlp import FAMILY, PARAMS
@@ -96,9 +96,9 @@ def test_schedules():
 
 def test_each_fold_stops_when_its_own_patience_ends(tmp_path):
     params = {"epochs": 500, "patience": 3, "schedule": "constant", "learning_rate": 0.02}
-    watches = train("mlp", make_problem(tmp_path), tmp_path / "m", params).watches
-    assert [max(watch.valid_curve) - watch.best_step for watch in watches] == [3] * 5
-    assert len({watch.best_step for watch in watches}) > 1
+    monitors = train("mlp", make_problem(tmp_path), tmp_path / "m", params).monitors
+    assert [max(monitor.valid_curve) - monitor.best_step for monitor in monitors] == [3] * 5
+    assert len({monitor.best_step for monitor in monitors}) > 1
 
 
 def test_divergence_is_pruned_with_its_reason(tmp_path):
@@ -119,4 +119,4 @@ def test_the_first_configuration_does_not_underfit_many_classes_on_a_small_table
     frame = pd.DataFrame(centres[y, rng.integers(3, size=len(y))] + 0.3 * rng.normal(size=(len(y), 8))).add_prefix("x")
     found = prepared(tmp_path, frame.assign(y=[f"c{label}" for label in y]), validation__method="split")
     problem = found.table.problem(found.shape, Scorer("log_loss"))
-    assert train("mlp", problem, tmp_path / "m", FAMILY.starts(found.shape)[0]).watches[0].best_loss < 0.15
+    assert train("mlp", problem, tmp_path / "m", FAMILY.portfolio(found.shape)[0]).monitors[0].best_loss < 0.15

@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import make_problem, train
 from trainers import FAMILIES, boosting, target_stats
 from trainers.contract import Feature, Fold, Problem
-from trainers.watch import Watch
+from trainers.monitor import FoldMonitor
 
 
 def squared(y, predicted, weights=None):
@@ -41,11 +41,11 @@ def test_crossfit_predictions_do_not_flatter_though_the_best_step_does():
     best, honest = [], []
     for _ in range(100):
         y = rng.normal(size=40)
-        watch = Watch(squared, y, Fold(np.arange(40), np.arange(40)))
+        monitor = FoldMonitor(squared, y, Fold(np.arange(40), np.arange(40)))
         for step in range(1, 30):
-            watch.update(step, rng.normal(size=40), lambda: np.zeros(40))
-        best.append(watch.best_loss)
-        honest.append(squared(y, watch.crossfit))
+            monitor.update(step, rng.normal(size=40), lambda: np.zeros(40))
+        best.append(monitor.best_loss)
+        honest.append(squared(y, monitor.crossfit))
     assert np.mean(best) < 1.5  # the truth is 2
     assert np.mean(honest) == pytest.approx(2, abs=0.12)
 
@@ -60,7 +60,7 @@ def test_bins_are_built_once_per_fold_and_again_when_max_bin_changes(model, tmp_
     assert len(built) == 5
     reused = train(model, problem, tmp_path / "c", quick | {"max_bin": 4})
     fresh = train(model, make_problem(tmp_path), tmp_path / "d", quick | {"max_bin": 4})
-    assert np.array_equal(reused.watches[0].predictions, fresh.watches[0].predictions)
+    assert np.array_equal(reused.monitors[0].predictions, fresh.monitors[0].predictions)
 
 
 def test_subsample_alone_takes_effect(tmp_path):
@@ -68,7 +68,7 @@ def test_subsample_alone_takes_effect(tmp_path):
     runs = [
         train("lightgbm", problem, tmp_path / str(s), {"n_estimators": 5, "bagging_fraction": s}) for s in (1.0, 0.5)
     ]
-    assert runs[0].watches[0].best_loss != runs[1].watches[0].best_loss
+    assert runs[0].monitors[0].best_loss != runs[1].monitors[0].best_loss
 
 
 def test_every_declared_name_is_one_that_lightgbm_gives_the_same_meaning():

@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hpo.metrics import Scorer
+from hpo.tabular.metrics import Scorer
 from tests.helpers import prepared
 from trainers import FAMILIES, pipeline, selection
-from trainers.contract import Training
+from trainers.contract import FitContext
 
 METHODS = ["correlation", "lasso", "tree"]
 
@@ -23,7 +23,7 @@ def wide(folder, n=200, signal=1.0, classes=False, **flags):
 
 def fit(model, problem, candidates, folder, **params):
     folder.mkdir()
-    training = Training(problem, {name: p.default for name, p in FAMILIES[model].params.items()} | params, folder)
+    training = FitContext(problem, {name: p.default for name, p in FAMILIES[model].params.items()} | params, folder)
     pipeline.fit(model, training, candidates)
     return training
 
@@ -56,12 +56,12 @@ def test_validation_rows_have_no_say_in_their_folds_columns(method, tmp_path):
 def test_a_checkpoint_applies_each_folds_columns_and_undoes_the_log(model, tmp_path):
     problem, candidates = wide(tmp_path)
     training = fit(model, problem, candidates, tmp_path / "m", log_target=True, select_by="correlation", select_top=5)
-    for k, (fold, watch) in enumerate(zip(problem.folds, training.watches, strict=True)):
+    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
         with pipeline.one_fold(training.folder, k) as alone:
-            np.testing.assert_allclose(pipeline.load(alone)(problem.x[fold.valid]), watch.predictions, rtol=2e-2)
+            np.testing.assert_allclose(pipeline.load(alone)(problem.x[fold.valid]), monitor.predictions, rtol=2e-2)
         assert (
-            watch.best_loss
-            == problem.loss(problem.y[fold.valid], watch.predictions, None)
+            monitor.best_loss
+            == problem.loss(problem.y[fold.valid], monitor.predictions, None)
             < problem.y[fold.valid].std()
         )
 
@@ -69,7 +69,7 @@ def test_a_checkpoint_applies_each_folds_columns_and_undoes_the_log(model, tmp_p
 def test_the_log_helps_a_multiplicative_target(tmp_path):
     problem, candidates = wide(tmp_path)
     plain, logged = (fit("linear", problem, candidates, tmp_path / str(log), log_target=log) for log in (False, True))
-    assert sum(w.best_loss for w in logged.watches) < 0.7 * sum(w.best_loss for w in plain.watches)
+    assert sum(w.best_loss for w in logged.monitors) < 0.7 * sum(w.best_loss for w in plain.monitors)
 
 
 def test_a_newer_checkpoint_is_refused(tmp_path):

@@ -27,7 +27,7 @@ def device(request, monkeypatch):
 
 
 def losses(training):
-    return [watch.best_loss for watch in training.watches]
+    return [monitor.best_loss for monitor in training.monitors]
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
@@ -60,7 +60,7 @@ def test_trials_in_threads_match_trials_alone_and_predict_the_same_on_the_cpu(de
         alone = train("mlp", problem, tmp_path / f"a{i}", mix[i], device=device)
         assert losses(training) == pytest.approx(losses(alone), rel=0 if device == "cpu" else 0.05)
         on_cpu = FAMILIES["mlp"].load(training.folder)(problem.x[problem.folds[0].valid])
-        np.testing.assert_allclose(on_cpu, training.watches[0].predictions, rtol=1e-4 if precision == "fp32" else 0.02)
+        np.testing.assert_allclose(on_cpu, training.monitors[0].predictions, rtol=1e-4 if precision == "fp32" else 0.02)
         assert training.device == device
         assert (training.peak_bytes is None) == (device == "cpu")
 
@@ -170,12 +170,12 @@ def test_xgboost_trained_on_the_card_predicts_the_same_on_the_cpu(tmp_path, monk
     problem = make_problem(tmp_path, validation__method="split")
     training = train("xgboost", problem, tmp_path / "m", {"n_estimators": 30}, device="cuda:0")
     on_cpu = FAMILIES["xgboost"].load(training.folder)(problem.x[problem.folds[0].valid])
-    np.testing.assert_allclose(on_cpu, training.watches[0].predictions, rtol=1e-4)
+    np.testing.assert_allclose(on_cpu, training.monitors[0].predictions, rtol=1e-4)
     assert training.device == "cuda:0"
 
 
 @needs_card
 def test_a_sweep_on_the_card_records_its_device_and_memory(place):
     place.run("run", place.sweep_file(models={"mlp": {"space": {"epochs": 5}}}), "--trials", 12, "--device", "cuda")
-    assert all(t.device.startswith("cuda:") and t.peak_bytes for t in place.ledger().ranked())
-    assert not place.ledger().count("failed")
+    assert all(t.device.startswith("cuda:") and t.peak_bytes for t in place.storage().ranked())
+    assert not place.storage().count("failed")

@@ -9,7 +9,7 @@ from sklearn import ensemble, linear_model, tree
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 
-from hpo.metrics import Scorer
+from hpo.tabular.metrics import Scorer
 from tests.helpers import make_problem, prepared, train
 from trainers import FAMILIES, checkpoint, encoding, linear, trees
 from trainers.contract import PrunedError
@@ -22,13 +22,13 @@ def compare(model, params, theirs, problem, folder, tolerance):
     training, fold = train(model, problem, folder, params), problem.folds[0]
     x = encoding.fit_plain(problem, 0)[1].astype(float)
     if model == "gbdt":
-        theirs.set_params(n_estimators=training.watches[0].best_step)
+        theirs.set_params(n_estimators=training.monitors[0].best_step)
     theirs.fit(x[fold.train], problem.y[fold.train], sample_weight=problem.train_weights(0))
     expected = (theirs.predict_proba if problem.n_classes else theirs.predict)(x[fold.valid])
     if problem.n_classes and model in ("tree", "forest"):
         expected = expected * (1 - trees.DOUBT) + trees.DOUBT / problem.n_classes
     np.testing.assert_allclose(FAMILIES[model].load(folder)(problem.x[fold.valid]), expected, atol=tolerance)
-    np.testing.assert_allclose(training.watches[0].predictions, expected, atol=tolerance)
+    np.testing.assert_allclose(training.monitors[0].predictions, expected, atol=tolerance)
 
 
 def one_split(folder, task, weighted):

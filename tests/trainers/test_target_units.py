@@ -8,7 +8,7 @@ from sklearn import ensemble, linear_model, tree
 
 from tests.helpers import make_problem, train
 from trainers import encoding, find_family, pipeline
-from trainers.contract import Training
+from trainers.contract import FitContext
 from trainers.selection import Candidates
 
 
@@ -21,7 +21,7 @@ def fit(model, problem, folder, params):
     """Return the predictions of a trial's checkpoint for the validation rows."""
     folder.mkdir()
     defaults = {name: param.default for name, param in find_family(model).params.items()}
-    pipeline.fit(model, Training(problem, defaults | params, folder), Candidates())
+    pipeline.fit(model, FitContext(problem, defaults | params, folder), Candidates())
     return pipeline.load(folder)(problem.x[problem.folds[0].valid])
 
 
@@ -50,7 +50,7 @@ def by_scikit_learn(estimator, problem):
 )
 def test_a_penalty_means_what_it_does_on_the_target_as_written(model, params, metric, tmp_path):
     problem = make_problem(tmp_path, validation__method="split", data__drop=["shop"], metric=metric)
-    as_written = train(model, problem, tmp_path / "raw", params).watches[0].predictions
+    as_written = train(model, problem, tmp_path / "raw", params).monitors[0].predictions
     np.testing.assert_allclose(fit(model, problem, tmp_path / "m", params), as_written, atol=0.02)
 
 
@@ -107,13 +107,13 @@ def test_each_fold_keeps_its_own_scale_among_many_folds(tmp_path):
     params = {name: param.default for name, param in find_family("linear").params.items()}
     folder = tmp_path / "m"
     folder.mkdir()
-    training = Training(problem, params | {"select_by": "none", "select_top": 1}, folder)
+    training = FitContext(problem, params | {"select_by": "none", "select_top": 1}, folder)
     pipeline.fit("linear", training, Candidates(kept=(0, 1)))
     each = []
     for k, fold in enumerate(problem.folds):
         with pipeline.one_fold(folder, k) as alone:
             each.append(pipeline.load(alone)(problem.x))
-        np.testing.assert_allclose(each[k][fold.valid], training.watches[k].predictions)
+        np.testing.assert_allclose(each[k][fold.valid], training.monitors[k].predictions)
     np.testing.assert_allclose(pipeline.load(folder)(problem.x), np.mean(each, 0))
     pipeline.keep_folds(folder, [3, 11])
     np.testing.assert_allclose(pipeline.load(folder)(problem.x), (each[3] + each[11]) / 2)

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from pathlib import Path
 
-from trainers.contract import SMALL_TABLE, Family, FoldModels, Shape, Training, is_bulky
+from trainers.contract import SMALL_TABLE, Family, FitContext, FoldModels, Shape, is_bulky
 from trainers.encoding import MAX_ONE_HOT, count_inputs
 from trainers.space import Param, Params, Range, Space
 
@@ -67,7 +67,7 @@ def _space(shape: Shape) -> Space:
     }
 
 
-def _starts(shape: Shape) -> list[Params]:
+def _portfolio(shape: Shape) -> list[Params]:
     batch, epochs = _batch_size(shape), min(40, round(4400 / shape.n_rows**0.5))
     names = ("optimizer", "learning_rate", "depth", "width", "activation", "dropout", "weight_decay", "l1",
              "embedding", "embedding_size", "embedding_scale", "target_stats", "batch_size", "epochs")  # fmt: skip
@@ -89,8 +89,8 @@ def _starts(shape: Shape) -> list[Params]:
         ]
         # Smooth networks do best on classes, and sharp ones on numbers.
         rows = [rows[i] for i in ((1, 2, 0, 4, 3) if shape.n_classes else (0, 3, 2, 4))]
-    starts: list[Params] = [dict(zip(names, row, strict=True), averaging=0.1) for row in rows]
-    return [start | {"dropout": start["dropout"] * min(1, 15_000 / shape.n_rows)} for start in starts]
+    portfolio: list[Params] = [dict(zip(names, row, strict=True), averaging=0.1) for row in rows]
+    return [start | {"dropout": start["dropout"] * min(1, 15_000 / shape.n_rows)} for start in portfolio]
 
 
 def _sizes(params: Params, shape: Shape) -> tuple[tuple[int, ...], int, int]:
@@ -117,7 +117,7 @@ def _cost(params: Params, shape: Shape) -> float:
     return float(params["epochs"] * shape.n_rows * (shape.n_folds * per_row + per_step / params["batch_size"]))
 
 
-def _fit(training: Training) -> None:
+def _fit(training: FitContext) -> None:
     from trainers.mlp.train import fit
 
     fit(training)
@@ -132,9 +132,9 @@ def _load(folder: Path) -> FoldModels:
 FAMILY = Family(
     PARAMS,
     _space,
-    _starts,
+    _portfolio,
     _cost,
-    thrift=("epochs", 0.8),
+    cost_parameter=("epochs", 0.8),
     fit=_fit,
     load=_load,
     modules=("trainers.mlp.train",),

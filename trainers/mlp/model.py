@@ -11,8 +11,8 @@ import torch
 from trainers import checkpoint, encoding
 from trainers.contract import FoldModels, to_probabilities
 from trainers.mlp.network import Architecture, Buffer, Inputs, Pass, Views
+from trainers.monitor import Array
 from trainers.target_stats import State
-from trainers.watch import Array
 
 _MAX_ROWS = 512  # per pass, so that the activations stay in cache
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainers import devices, encoding
-from trainers.contract import Problem, PrunedError, Training, count_outputs
+from trainers.contract import FitContext, Problem, PrunedError, count_outputs
 from trainers.mlp import hidden_widths, model, replay
 from trainers.mlp.network import Architecture, Buffer, Inputs, initialise
 from trainers.mlp.optimizer import SCHEDULES
@@ -128,11 +128,11 @@ class Judge:
     """Scores the folds after an epoch, and keeps each one's best weights."""
 
     def __init__(
-        self, training: Training, arch: Architecture, weights: Buffer, inputs: Inputs, states: list[State]
+        self, training: FitContext, arch: Architecture, weights: Buffer, inputs: Inputs, states: list[State]
     ) -> None:
-        folds, self._watches = training.problem.folds, training.watches
+        folds, self._watches = training.problem.folds, training.monitors
         self._weights, self._patience = weights, training.params["patience"] or math.inf
-        samples = [watch.train_rows for watch in self._watches]
+        samples = [monitor.train_rows for monitor in self._watches]
         self._predict_train = model.Predictor(arch, weights, inputs, states, samples)
         self._predict_valid = model.Predictor(arch, weights, inputs, states, [fold.valid for fold in folds])
         self.best = {name: view.clone() for name, view in weights.exact.items()}
@@ -155,7 +155,7 @@ class Judge:
 
 
 @torch.inference_mode()
-def fit(training: Training) -> None:
+def fit(training: FitContext) -> None:
     torch.set_num_threads(training.n_threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay into denormals, which are slow
     try:
@@ -165,7 +165,7 @@ def fit(training: Training) -> None:
         torch.set_flush_denormal(False)
 
 
-def _train(training: Training, device: torch.device) -> None:
+def _train(training: FitContext, device: torch.device) -> None:
     problem = training.problem
     n_rows = max(len(fold.train) for fold in problem.folds)
     params: Params = training.params | {"batch_size": min(training.params["batch_size"], n_rows)}

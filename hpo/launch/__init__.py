@@ -1,0 +1,1 @@
+"""Put a sweep and its workers together, on this machine or on Ray."""

@@ -1,1 +1,0 @@
-"""What a sweep gives back: the ensemble, its expected score, predictions and summaries."""

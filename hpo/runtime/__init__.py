@@ -1,0 +1,1 @@
+"""The worker, its processes, and the `Objective` protocol through which it runs trials."""

@@ -1,0 +1,1 @@
+"""The programs behind `hpo ui` and the Compose stack."""

@@ -1,0 +1,1 @@
+"""The objective that tunes models on a table. Only this package, and those above it, know tables."""

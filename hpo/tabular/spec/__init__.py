@@ -1,0 +1,1 @@
+"""Sweep files for tables: their keys, their checks, and each model's search space."""

@@ -1,0 +1,1 @@
+"""Publishing sweeps to MLflow, and removing them again."""
