@@ -7,7 +7,10 @@ from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 
 class Interval(BaseModel, frozen=True):
-    """Part of the stored format. Where no interval can be trusted, `low` and `high` are None and `reason` says why."""
+    """A score with its 95% interval. Part of the stored format.
+
+    Where no interval can be trusted, `low` and `high` are None and `reason` says why.
+    """
 
     score: float
     low: float | None
@@ -27,6 +30,7 @@ class Interval(BaseModel, frozen=True):
 
 
 def number(value: float | None) -> str:
+    """Return a score as text, to five significant digits. Large ones are written out whole."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if 10_000 <= abs(value) < 1e12 else f"{value:.5g}"

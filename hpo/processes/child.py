@@ -4,19 +4,21 @@
 """
 
 import os
-import pkgutil
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, ParamSpec
 
 from hpo import garbage
 from hpo.errors import HpoError
+
+P = ParamSpec("P")
 
 # Each process is one trial on one core; a trainer asks for more threads itself.
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -64,16 +66,17 @@ class Child:
         self.process = process
         self.busy = False
 
-    def call(self, function: str, *arguments: object) -> None:
-        """Start `module:function`. The caller need not import it."""
+    def call(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Start a function there. It and its arguments are pickled, so it must be importable by its name."""
         self.busy = True
         try:
-            self.connection.send((function, arguments))
+            self.connection.send((function, args, kwargs))
         except BrokenPipeError:
             return  # `result` reports the death
 
     @property
     def ready(self) -> bool:
+        """Whether a call has ended, so that `result` will not wait."""
         return self.busy and self.connection.poll()
 
     def result(self) -> Any:
@@ -89,12 +92,15 @@ class Child:
 
     @property
     def alive(self) -> bool:
+        """Whether the process is still running."""
         return self.process.poll() is None
 
     def interrupt(self) -> None:
+        """Send the process what Ctrl-C sends."""
         self.process.send_signal(signal.SIGINT)
 
     def kill(self) -> None:
+        """End the process, with all its lanes, and wait for it."""
         self.busy = False
         with self.process:
             self.process.kill()
@@ -109,10 +115,6 @@ def _describe_death(code: int) -> str:
     return f"its process exited with status {code}"
 
 
-def preload(module: str) -> None:
-    pkgutil.resolve_name(module)
-
-
 def _exit_with_parent() -> None:
     os.read(0, 1)
     os._exit(1)
@@ -122,9 +124,10 @@ def _serve(number: str) -> None:
     connection: Connection[Any, Any] = Connection(int(number))
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
-            function, arguments = connection.recv()
+            message = connection.recv_bytes()
             try:
-                answer = pkgutil.resolve_name(function)(*arguments)
+                function, args, kwargs = pickle.loads(message)  # this imports the function's module, which may fail
+                answer = function(*args, **kwargs)
             except HpoError as error:
                 answer = error
             except Exception:

@@ -1,8 +1,7 @@
-"""Optuna's samplers, reading an in-memory copy of one study's recent and best trials."""
+"""Draw parameters with Optuna's samplers, which read an in-memory copy of a study's best and latest trials."""
 
-import importlib
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+import itertools
+from collections.abc import Iterator
 
 import optuna
 from optuna.distributions import (
@@ -14,21 +13,38 @@ from optuna.distributions import (
 )
 from optuna.trial import TrialState
 
-from hpo.storage.records import Trial
-from hpo.tabular.metrics import as_loss
-from hpo.tabular.spec.types import TableSpec
+from hpo.search.history import History, ending_order
+from hpo.storage.trial_rows import SearchedParams
+from hpo.storage.trials import Goal, Trial
 from trainers.space import Params, Range, Space, Value, has_lookalikes, identity, nearest
 
 N_DRAWS = 5  # from the sampler, for one that is new and affordable
-_HISTORY = 100  # the sampler sees the best this many and the latest this many, so its cost stays level
+_WINDOW = 100  # trials; see `_trials_to_learn_from`
+
+
+def _trials_to_learn_from(history: History) -> list[Trial]:
+    """Return the finished trials that the sampler sees, in the order that they ended.
+
+    In a long study those are the latest 100 to 200 and the best 100 before them, so the cost of a draw stays
+    level. The selection moves on once in 100 trials; in between, new ones are added at its end.
+    """
+    finished = history.finished
+    if len(finished) < 3 * _WINDOW:
+        return list(finished)
+    n_old = (len(finished) // _WINDOW - 1) * _WINDOW
+    first_recent = ending_order(finished[n_old])
+    old_leaders = (trial for trial in history.leaders if ending_order(trial) < first_recent)
+    best = itertools.islice(old_leaders, _WINDOW)
+    return sorted(best, key=ending_order) + finished[n_old:]
 
 
 class Sampler:
-    def __init__(self, space: Space, spec: TableSpec) -> None:
+    """Draws from one space. The draws follow from the history and the seed; all that is kept here is a cache."""
+
+    def __init__(self, space: Space, method: str) -> None:
         self._space = space
-        self._spec = spec
-        self._method = spec.search.method
-        self.distributions: dict[str, BaseDistribution] = {}
+        self._method = method
+        self.distributions: dict[str, BaseDistribution] = {}  # of the parameters that are searched
         # Optuna finds a choice with ==, so choices such as 1 and 1.0 are given to it as text.
         self._by_text: dict[str, dict[str, Value]] = {}
         for name, domain in space.items():
@@ -41,69 +57,93 @@ class Sampler:
                 self.distributions[name] = IntDistribution(int(domain.low), int(domain.high), log=domain.log)
             elif isinstance(domain, Range):
                 self.distributions[name] = FloatDistribution(domain.low, domain.high, log=domain.log)
-        self._mirror = optuna.create_study()
-        self._values: list[float | None] = []
-        self._unit = 0.0  # of the losses that the Gaussian process sees
-        if self._method == "gp":
-            importlib.import_module("torch")  # now, rather than at the first fit, when the sweep is locked
+        self._drawn_for: tuple[list[int], int] | None = None  # the ids of the trials, and the seed
+        self._draws: Iterator[Params] = iter(())
+        self._empty_mirror()
+        if method == "gp":
+            import torch  # noqa: F401  # now, rather than at the first fit, when the sweep is locked
 
-    def _inside(self, params: Params) -> Params:
-        """Return those of `params` that are searched and lie in today's space, as Optuna holds them."""
-        held = {}
-        for name in self.distributions:
-            if name in params and identity(nearest(self._space[name], params[name])) == identity(params[name]):
-                held[name] = repr(params[name]) if name in self._by_text else params[name]
-        return held
+    def stored_form(self, params: Params) -> SearchedParams:
+        """Return Optuna's internal value and distribution for each parameter that it can hold."""
+        stored = {}
+        for name, value in self._as_optuna_holds(params).items():
+            distribution = self.distributions[name]
+            stored[name] = (float(distribution.to_internal_repr(value)), distribution_to_json(distribution))
+        return stored
 
-    def stored_form(self, params: Params) -> dict[str, tuple[float, str]]:
-        """Optuna's internal value and distribution, for each parameter that it can hold."""
-        held = {name: (self.distributions[name], value) for name, value in self._inside(params).items()}
-        return {name: (float(d.to_internal_repr(value)), distribution_to_json(d)) for name, (d, value) in held.items()}
+    def draw(self, history: History, seed: int) -> Iterator[Params]:
+        """Yield the method's suggestions, and then random ones in case it is stuck on what has been tried."""
+        trials = _trials_to_learn_from(history)
+        trial_ids = [trial.id for trial in trials]
+        if self._drawn_for != (trial_ids, seed):
+            self._drawn_for = (trial_ids, seed)
+            self._update_mirror(trials, history.goal)
+            self._draws = self._ask(seed)
+        self._draws, replay = itertools.tee(self._draws)
+        return replay
 
-    def teach(self, trial: Trial) -> None:
-        if trial.state not in ("complete", "pruned") or self._method not in ("tpe", "gp"):
-            return
-        params = self._inside(trial.params)
-        if len(params) < len(self.distributions):
-            return
-        metric = str(self._spec.metric)
-        value = None
-        stages = {}
-        if trial.state == "complete":
-            value = as_loss(metric, trial.score or 0.0)
-            if self._method == "gp" and value:  # it squares the losses, and has fixed thresholds
-                self._unit = self._unit or abs(value)
-                value /= self._unit
-        elif self._method == "gp":  # it ignores pruned trials, and would go on proposing them
-            value = max((known for known in self._values if known is not None), default=None)
-        elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
-            stages = {i: as_loss(metric, score) for i, score in enumerate(trial.stages, 1) if score is not None}
-            stages |= {} if trial.sample_loss is None else {0: trial.sample_loss}
-        state = TrialState.PRUNED if value is None else TrialState.COMPLETE
-        self._mirror.add_trial(
-            optuna.create_trial(
-                state=state, value=value, params=params, distributions=self.distributions, intermediate_values=stages
-            )
-        )
-        self._values.append(value)
-
-    def forget(self, leaders: Sequence[Trial], newest_first: Iterable[Trial]) -> None:
-        if len(self._values) > 3 * _HISTORY:
-            self._mirror, self._values = optuna.create_study(), []
-            for _, trial in sorted({t.id: t for t in (*leaders[:_HISTORY], *islice(newest_first, _HISTORY))}.items()):
-                self.teach(trial)
-
-    def draw(self, seed: int) -> Iterator[Params]:
-        """The method's suggestions, then random ones in case it is stuck on configurations already tried."""
-        samplers: list[optuna.samplers.BaseSampler] = [optuna.samplers.RandomSampler(seed)] * N_DRAWS
+    def _ask(self, seed: int) -> Iterator[Params]:
+        samplers: list[optuna.samplers.BaseSampler] = []
         if self._method == "tpe":
             tpe = optuna.samplers.TPESampler(seed=seed, multivariate=True, n_startup_trials=3, constant_liar=False)
-            samplers = [tpe] * N_DRAWS + samplers
-        elif self._method == "gp":  # it would find the same optimum each time
-            samplers = [optuna.samplers.GPSampler(seed=seed, n_startup_trials=5), *samplers]
+            samplers += [tpe] * N_DRAWS
+        elif self._method == "gp":  # once, as it would find the same optimum each time
+            samplers += [optuna.samplers.GPSampler(seed=seed, n_startup_trials=5)]
+        samplers += [optuna.samplers.RandomSampler(seed)] * N_DRAWS
         for sampler in samplers:
             self._mirror.sampler = sampler
             asked = self._mirror.ask(self.distributions)
-            self._mirror.tell(asked, state=TrialState.FAIL)
+            self._mirror.tell(asked, state=TrialState.FAIL)  # samplers ignore failed trials
             drawn = asked.params
             yield drawn | {name: choices[drawn[name]] for name, choices in self._by_text.items()}
+
+    def _empty_mirror(self) -> None:
+        self._mirror = optuna.create_study()
+        self._mirrored_ids: list[int] = []
+        self._worst_value: float | None = None
+        self._unit = 0.0  # of the losses that the Gaussian process sees
+
+    def _update_mirror(self, trials: list[Trial], goal: Goal) -> None:
+        """Make the in-memory study hold these trials, in this order."""
+        if [trial.id for trial in trials[: len(self._mirrored_ids)]] != self._mirrored_ids:
+            self._empty_mirror()
+        for trial in trials[len(self._mirrored_ids) :]:
+            self._mirrored_ids.append(trial.id)
+            if trial.state != "failed" and self._method in ("tpe", "gp"):
+                self._add_to_mirror(trial, goal)
+
+    def _add_to_mirror(self, trial: Trial, goal: Goal) -> None:
+        params = self._as_optuna_holds(trial.params)
+        if len(params) < len(self.distributions):
+            return
+        value = None
+        stages = {}
+        if trial.state == "complete":
+            value = goal.loss(trial.score or 0.0)
+            if self._method == "gp" and value:  # it squares the losses, and has fixed thresholds
+                self._unit = self._unit or abs(value)
+                value /= self._unit
+            self._worst_value = value if self._worst_value is None else max(value, self._worst_value)
+        elif self._method == "gp":  # it ignores pruned trials, and would go on proposing them
+            value = self._worst_value
+        elif not trial.reason.startswith("diverged"):  # with no stages, it ranks last of all
+            stages = {i: goal.loss(score) for i, score in enumerate(trial.stages, 1) if score is not None}
+        frozen = optuna.create_trial(
+            state=TrialState.PRUNED if value is None else TrialState.COMPLETE,
+            value=value,
+            params=params,
+            distributions=self.distributions,
+            intermediate_values=stages,
+        )
+        self._mirror.add_trial(frozen)
+
+    def _as_optuna_holds(self, params: Params) -> Params:
+        """Return those of `params` that are searched and lie in today's space, as Optuna holds them."""
+        held = {}
+        for name in self.distributions:
+            if name not in params:
+                continue
+            value = params[name]
+            if identity(nearest(self._space[name], value)) == identity(value):
+                held[name] = repr(value) if name in self._by_text else value
+        return held

@@ -1,146 +1,197 @@
-"""Share a sweep's budget between its studies."""
+"""Share a sweep's budget between its studies: decide which trial runs next, and for how long.
+
+A decision is a function of the stored trials and the time left. Nothing here reads a clock, a file or a database, so
+every worker decides alike, and a stored sweep can be replayed.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-import numpy as np
+from hpo.search.history import History
+from hpo.search.plan import StudyPlan
+from hpo.search.searcher import Searcher
+from hpo.spec.types import Spec
+from hpo.storage.trial_index import TrialIndex
+from hpo.storage.trial_rows import SearchedParams
+from hpo.storage.trials import USERS_OWN, Configuration, Goal, Trial
 
-from hpo.search.searcher import USERS_OWN, Proposal, Study
-from hpo.storage.folder import Files
-from hpo.storage.records import Trial
-from hpo.storage.sweep_storage import SweepStorage
-from hpo.tabular.results.blend import Blender
-from trainers import FAMILIES
-from trainers.contract import encoding_seconds
-from trainers.monitor import Array
+# From each model's complete trials, best first, to that model's share of the result.
+Weigh = Callable[[Mapping[str, Sequence[Trial]]], Mapping[str, float]]
 
-_FLOOR = 0.15  # a study outside the blend gets up to this much weight, so that it can still catch up
-_FIRST_SHARE, _LATER_SHARE = 0.18, 0.4  # of the time budget, for one trial
-_N_BLENDED = 4  # leaders of each study
-_MAX_ROWS = 8000
+_FIRST_SHARE = 0.18  # of the time budget, for a study's first trial
+_LATER_SHARE = 0.4  # and for each later one
+_OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
+_SAFE_SHARE = 0.9  # of a limit on time, which a trial is sized for
+_MIN_ALLOWANCE = 0.05  # seconds
+_MIN_SECONDS_LEFT = 0.4  # to start any trial
+_MIN_SECONDS_TO_CUT_SHORT = 1.5  # left, to start a trial that does not fit
+_FLOOR = 0.15  # a study with no share of the result gets up to this much weight, so that it can still catch up
+_PATIENCE = 30  # trials without a new best, after which a study's promise has halved
+
+
+@dataclass(frozen=True)
+class TimeLeft:
+    """Where a sweep stands in its time budget."""
+
+    budget: float = math.inf  # seconds in all
+    seconds: float = math.inf  # still left for trials
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The trial to run next."""
+
+    model: str
+    configuration: Configuration  # a `Trial` if it is stored already, and waits to be run again
+    searched: SearchedParams
+    max_seconds: float
+    limits: list[float]  # by stage, the loss above which it is pruned
 
 
 class Scheduler:
-    def __init__(self, storage: SweepStorage, files: Files) -> None:
-        self._storage = storage
-        self._files = files
-        self.spec = storage.sweep.spec
-        self.after_trial = storage.clock.after_trial
-        self._generation = storage.generation
-        self._n_observed = 0
-        self.scorer = files.scorer
-        self.shape = files.table.shape(files.schema.features, len(files.schema.labels))
-        self.candidates = files.schema.candidates(self.spec.selection)
-        in_order = dict.fromkeys([*FAMILIES, *self.spec.models])
-        models = [model for model in in_order if model in self.spec.models and model in storage.studies]
-        self.studies = {model: Study(self.spec, model, self.shape, self.after_trial) for model in models}
-        self._n_validated = len(files.table.validated)
-        self._rows = slice(None, None, math.ceil(self._n_validated / _MAX_ROWS))
-        self._blender = Blender(self.scorer, files.table.rows[files.table.validated[self._rows]])
-        self._errors: dict[int, Array] = {}
-        self._weights: Counter[str] = Counter()
+    """Decides for one run of a sweep. It keeps only a cache, so a new one given the same trials decides the same.
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether the sweep has changed in a way that `observe` cannot follow, so that it needs a new planner."""
-        storage = self._storage
-        resubmitted = storage.sweep.spec != self.spec or storage.clock.after_trial != self.after_trial
-        models = storage.studies.keys() & self.spec.models.keys()
-        return resubmitted or storage.generation != self._generation or models != self.studies.keys()
+    The trials with ids up to `after_trial` belong to an earlier run.
+    """
 
-    def observe(self) -> None:
-        changes, self._n_observed = self._storage.changes[self._n_observed :], len(self._storage.changes)
-        for trial in (self._storage.trials[trial_id] for trial_id in changes):
-            if trial.model in self.studies:
-                self.studies[trial.model].observe(trial)
+    def __init__(self, spec: Spec, goal: Goal, plans: Sequence[StudyPlan], weigh: Weigh, after_trial: int = 0) -> None:
+        self.plans = {plan.model: plan for plan in plans}
+        self.after_trial = after_trial
+        self._spec = spec
+        self._goal = goal
+        self._weigh = weigh
+        self._start_over(TrialIndex())
 
-    def seconds_left(self) -> float:
-        """Return the time left for training. The rest is kept for the ensemble, the last uploads and the exit."""
-        clock = self._storage.clock
-        if clock.seconds is None:
-            return math.inf
-        reserve = 0.6 + min(0.002 * clock.seconds, 2) + self._n_validated * 3e-6
-        return (clock.deadline - self._storage.now() if clock.deadline else clock.seconds) - reserve
+    def _start_over(self, trials: TrialIndex) -> None:
+        self._trials = trials
+        self._n_changes_seen = 0
+        self._searchers = {
+            model: Searcher(self._spec, plan, History(plan, self._goal, self.after_trial))
+            for model, plan in self.plans.items()
+        }
 
-    def open_studies(self) -> list[Study]:
-        """Those that may start a trial now. None are left when the budget is spent."""
-        storage, limit = self._storage, self.spec.budget.trials
-        if storage.clock.stopped or (limit and storage.count("complete", "pruned", "running") >= limit):
+    def _catch_up(self, trials: TrialIndex) -> None:
+        if trials is not self._trials:
+            self._start_over(trials)
+        for trial_id in trials.changes[self._n_changes_seen :]:
+            trial = trials[trial_id]
+            if trial.model in self._searchers:
+                self._searchers[trial.model].history.put(trial)
+        self._n_changes_seen = len(trials.changes)
+
+    def open_models(self, trials: TrialIndex, time_left: TimeLeft) -> list[str]:
+        """Return the models whose studies may start a trial now. There are none once the budget is spent."""
+        self._catch_up(trials)
+        if self._is_spent(trials, time_left):
             return []
-        if self.seconds_left() < 0.4:
-            # However short the budget, one trial is run, so that there is a model.
-            if storage.count("complete", "running"):
-                return []
-            if sum(t.id > self.after_trial for t in storage.having("pruned", "failed")) >= len(self.studies):
-                return []
-        waiting = {trial.model for trial in storage.having("waiting")}
+        waiting = {trial.model for trial in trials.having("waiting")}
         return [
-            study
-            for study in self.studies.values()
-            if (not study.exhausted or study.model in waiting) and not study.broken
+            model
+            for model, searcher in self._searchers.items()
+            if not searcher.history.is_broken and (model in waiting or not searcher.is_exhausted)
         ]
 
-    def allowance(self, model: str) -> float:
-        """The seconds that a trial should be sized for."""
-        share = _LATER_SHARE if self.studies[model].trials or len(self.studies) == 1 else _FIRST_SHARE
-        if self.spec.search.listed or self.spec.budget.trials == 1 or self.studies[model].next_first:
-            share = 1  # each of these trials was asked for, and is wanted whole
-        wanted, left = (self._storage.clock.seconds or math.inf) * share, self.seconds_left() * 0.9
-        wanted = max(wanted, 4 * encoding_seconds(self._n_validated, len(self.shape.features)))  # or it hardly trains
-        return max(0.05, left if left < 1.4 * wanted else wanted)  # a scrap of time would be no use to the next
+    def _is_spent(self, trials: TrialIndex, time_left: TimeLeft) -> bool:
+        max_trials = self._spec.budget.trials
+        if max_trials and trials.count("complete", "pruned", "running") >= max_trials:
+            return True
+        if time_left.seconds >= _MIN_SECONDS_LEFT:
+            return False
+        # However short the budget, trials are tried until one gives a result: about one for each study.
+        if trials.count("complete", "running"):
+            return True
+        n_in_vain = sum(trial.id > self.after_trial for trial in trials.having("pruned", "failed"))
+        return n_in_vain >= len(self.plans)
 
-    def choose(self, models: Collection[str], prefer_gpu: bool) -> Trial | Proposal | None:
-        """A trial waiting to be run again, else a new one from the study that has given most for its time."""
-        studies = [study for study in self.open_studies() if study.model in models]
-        for trial in self._storage.having("waiting"):
-            if any(study.model == trial.model for study in studies):
-                return trial
-        self._weigh()
-        fallback = None
-        for study in sorted(
-            studies,
-            key=lambda s: (prefer_gpu and not s.family.gains_from_gpu(self.shape), not s.next_first, -self._promise(s)),
-        ):
-            allowance = self.allowance(study.model)
-            if proposal := study.propose(allowance):
-                if proposal.cost * study.pace < 2 * allowance or not study.trials or proposal.start == USERS_OWN:
-                    return proposal
-                fallback = fallback or proposal
-        # Nothing fits. Cutting a trial very short only pays if much time is left, or there is no model yet.
-        return fallback if self.seconds_left() > 1.5 or not self._storage.count("complete") else None
+    def choose(
+        self, trials: TrialIndex, time_left: TimeLeft, models: Collection[str], *, prefer_gpu: bool = False
+    ) -> Decision | None:
+        """Return the next trial of one of `models`, or None if none should start now.
 
-    def _promise(self, study: Study) -> float:
-        """Weight in the blend for each second spent, fading as the study's trials stop improving."""
-        if not study.trials:
+        That is a trial waiting to be run again, or else a new one from the study that has given most for its time.
+        With `prefer_gpu`, the studies that gain from a GPU come first.
+        """
+        models = [model for model in self.open_models(trials, time_left) if model in models]
+        waiting = [trial for trial in trials.having("waiting") if trial.model in models]
+        if waiting:
+            oldest = min(waiting, key=lambda trial: trial.id)
+            return self._decide(self._searchers[oldest.model], oldest, time_left)
+
+        too_slow = None
+        for searcher in self._in_order_of_merit(models, prefer_gpu=prefer_gpu):
+            allowance = self._allowance(searcher, time_left)
+            proposal = searcher.propose(allowance)
+            if proposal is None:
+                continue
+            decision = self._decide(searcher, proposal, time_left)
+            fits = proposal.cost * searcher.history.pace < _OVERRUN * allowance
+            if fits or len(searcher.history) == 0 or proposal.start == USERS_OWN:
+                return decision
+            too_slow = too_slow or decision
+        # Cutting a trial very short pays only if much time is left, or there is no result yet.
+        if time_left.seconds > _MIN_SECONDS_TO_CUT_SHORT or not trials.count("complete"):
+            return too_slow
+        return None
+
+    def _decide(self, searcher: Searcher, configuration: Configuration, time_left: TimeLeft) -> Decision:
+        allowance = self._allowance(searcher, time_left)
+        should_fit = configuration.cost * searcher.history.pace <= allowance
+        max_seconds = allowance * _OVERRUN if should_fit else allowance
+        trial_time = self._spec.budget.trial_time or math.inf
+        return Decision(
+            model=searcher.plan.model,
+            configuration=configuration,
+            searched=searcher.sampler.stored_form(configuration.params),
+            max_seconds=min(max_seconds, trial_time * _SAFE_SHARE),
+            limits=searcher.pruning_limits(configuration),
+        )
+
+    def _allowance(self, searcher: Searcher, time_left: TimeLeft) -> float:
+        """Return the seconds that a study's next trial should be sized for."""
+        if self._spec.search.listed or self._spec.budget.trials == 1 or searcher.next_first is not None:
+            share = 1.0  # this trial was asked for, and is wanted whole
+        elif len(searcher.history) == 0 and len(self.plans) > 1:
+            share = _FIRST_SHARE
+        else:
+            share = _LATER_SHARE
+        wanted = max(time_left.budget * share, searcher.plan.min_seconds)
+        available = time_left.seconds * _SAFE_SHARE
+        leaves_only_a_scrap = available < 1.4 * wanted  # which would be no use to the next trial
+        return max(_MIN_ALLOWANCE, available if leaves_only_a_scrap else wanted)
+
+    def _in_order_of_merit(self, models: Sequence[str], *, prefer_gpu: bool) -> list[Searcher]:
+        searchers = [self._searchers[model] for model in models]
+        if len(searchers) < 2:
+            return searchers
+        weights = self._weigh({model: searcher.history.leaders for model, searcher in self._searchers.items()})
+
+        def merit(searcher: Searcher) -> tuple[bool, bool, float]:
+            suits_device = searcher.plan.gains_from_gpu or not prefer_gpu
+            was_asked_for = searcher.next_first is not None
+            return suits_device, was_asked_for, self._promise(searcher.history, weights.get(searcher.plan.model, 0))
+
+        return sorted(searchers, key=merit, reverse=True)
+
+    def _promise(self, history: History, share: float) -> float:
+        """Return a study's share of the result for each second spent, fading as its trials stop improving."""
+        if len(history) == 0:
             return math.inf
-        n_since_best = len(study.trials) - 1 - study.leaders[0].number if study.leaders else 0
-        weight = 1 / len(self.studies)
-        if study.leaders:
-            best = min(other.best_loss for other in self.studies.values() if other.leaders)
-            # The floor halves for each 12% that the study is behind, and shrinks as it uses up its chances.
-            closeness = (best / study.best_loss) ** 6 if best > 0 else 1
-            weight = self._weights[study.model] + _FLOOR * closeness / len(study.trials) ** 0.5 + 1e-6
-        return weight / (1 + n_since_best / 30) / study.spent(timed=self.spec.budget.trials is None)
+        if history.leaders:
+            # The floor shrinks as the study uses up its chances.
+            weight = share + _FLOOR * self._closeness(history) / math.sqrt(len(history)) + 1e-6
+            n_since_best = len(history) - 1 - history.leaders[0].number
+        else:
+            weight = 1 / len(self.plans)
+            n_since_best = 0
+        # A budget of trials must give the same sweep every time, so measured seconds have no say in it.
+        spent = history.seconds_spent if self._spec.budget.trials is None else len(history)
+        return weight / (1 + n_since_best / _PATIENCE) / spent
 
-    def _weigh(self) -> None:
-        """Blend the leaders whose predictions are on this machine. On other machines, others stand in."""
-        leaders = [
-            trial
-            for study in self.studies.values()
-            for trial in islice(filter(self._files.holds, study.leaders), _N_BLENDED)
-        ]
-        if not leaders or {trial.id for trial in leaders} == set(self._errors):
-            return
-        errors = {}
-        for trial in leaders:
-            if trial.id in self._errors:
-                errors[trial.id] = self._errors[trial.id]
-            else:
-                errors[trial.id] = self._blender.errors(self._files.predictions(trial)["crossfit"][self._rows])
-        self._errors = errors
-        weights = self._blender.weights(np.stack(list(errors.values())), 3 if self.scorer.custom else 12)
-        self._weights = Counter()
-        for trial, weight in zip(leaders, weights, strict=True):
-            self._weights[trial.model] += weight
+    def _closeness(self, history: History) -> float:
+        """Return 1 for the study with the best trial, and half as much for each 12% that another is behind it."""
+        histories = [searcher.history for searcher in self._searchers.values()]
+        best_loss = min(other.loss(other.leaders[0]) for other in histories if other.leaders)
+        if best_loss <= 0:
+            return 1.0
+        return (best_loss / history.loss(history.leaders[0])) ** 6

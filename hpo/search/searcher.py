@@ -1,203 +1,141 @@
-"""Choose one study's next parameters: first configurations, then the search method's, and never a repeat."""
+"""Choose one study's next parameters: the user's own, then the portfolio, then the search method's. None repeats."""
 
-import bisect
 import itertools
-import statistics
+import math
 import zlib
-from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from hpo.search import pruners
+from hpo.search.history import History
+from hpo.search.plan import StudyPlan
 from hpo.search.sampler import N_DRAWS, Sampler
-from hpo.storage.records import MAX_RETRIES, Trial
-from hpo.tabular.metrics import as_loss
-from hpo.tabular.spec.spaces import family_of, first_trials, full_space
-from hpo.tabular.spec.types import TableSpec
-from trainers.contract import Shape
-from trainers.space import Params, Range, grid_values, identity, nearest, steps
+from hpo.spec.types import Spec
+from hpo.storage.trials import USERS_OWN, Configuration
+from trainers.space import Params, Range, grid_values, nearest, steps
 
-USERS_OWN = -1  # as a trial's `start`
-_MAX_FIRST_FAILURES = 3
-_MAX_LATER_FAILURES = 10
-
-
-@dataclass(frozen=True)
-class Proposal:
-    model: str
-    params: Params
-    cost: float
-    start: int | None = None
+_MAX_CHEAPENING_STEPS = 40
 
 
 def trial_seed(seed: int, model: str, number: int) -> int:
+    """Return the seed of one trial, from the sweep's."""
     return zlib.crc32(f"{seed}/{model}/{number}".encode()) >> 2
 
 
-def _key(params: Params) -> tuple[object, ...]:
-    return tuple((name, identity(params[name])) for name in sorted(params))
+class Searcher:
+    """Proposes configurations for one study. What it proposes follows from its `history`."""
 
-
-class Study:
-    """Keeps only what follows from the trials that it `observe`s. Those up to `after_trial` are an earlier run's."""
-
-    def __init__(self, spec: TableSpec, model: str, shape: Shape, after_trial: int = 0) -> None:
-        self.model, self.family, self._spec, self._shape = model, family_of(spec, model), spec, shape
-        self._space = full_space(spec, model, shape)
-        self._sampler, self._first = Sampler(self._space, spec), first_trials(spec, model)
-        self.portfolio = [self._inside(start) for start in self.family.portfolio(shape)]
-        self.trials: dict[int, Trial] = {}
-        self.leaders: list[Trial] = []  # complete trials, best first
-        self.exhausted = False
-        self._after_trial = after_trial
-        self._tried: dict[tuple[object, ...], Trial] = {}  # the latest with these parameters
-        self._used_starts: set[int | None] = set()
-        self._unfinished: dict[int, float] = {}  # their estimated costs
-        self._seconds = 0.0
-        self._paces: deque[float] = deque(maxlen=9)
-        self._sample_losses: deque[float] = deque(maxlen=100)
-        self._n_errors = 0  # in a row
-        self._faults: Counter[tuple[object, ...]] = Counter()
-
-    def _inside(self, wanted: Params) -> Params:
-        return {name: nearest(self._space[name], value) for name, value in self.completed(wanted).items()}
-
-    def completed(self, params: Params) -> Params:
-        """Exactly the parameters that trials have now. A stored trial may be older, or forged."""
-        return {name: params.get(name, param.default) for name, param in self.family.params.items()}
-
-    def _cost(self, params: Params) -> float:
-        """Return the rough seconds that a trial takes on one core, with its refit if it has one."""
-        return self.family.cost(params, self._shape) / (1 - self._shape.refit_share)
-
-    def _loss(self, trial: Trial) -> float:
-        return as_loss(str(self._spec.metric), trial.score or 0.0)
-
-    def observe(self, trial: Trial) -> None:
-        """Take in a new trial, or a change to one."""
-        before, self.trials[trial.id] = self.trials.get(trial.id), trial
-        if before and before.state == trial.state:
-            return
-        if before and before.state == "complete":  # its files were lost
-            self.leaders = [leader for leader in self.leaders if leader.id != trial.id]
-        if trial.state != "failed" or trial.id > self._after_trial:  # what failed in an earlier run may work now
-            latest = self._tried.setdefault(key := _key(self.completed(trial.params)), trial)
-            self._tried[key] = trial if trial.id >= latest.id else latest
-            self._used_starts.add(trial.start)
-        self._unfinished[trial.id] = trial.cost
-        if not trial.finished:
-            return
-        del self._unfinished[trial.id]
-        self._seconds += trial.seconds
-        # A dead worker's trial says nothing about the study. Nor does one of several that a process took down with
-        # it, until it has failed on its last try too.
-        self._faults.update([_key(trial.params)] if trial.fault else [])
-        innocent = trial.fault in ("context", "death") and self._faults[_key(trial.params)] <= MAX_RETRIES
-        if trial.ended and trial.id > self._after_trial and not innocent:
-            self._n_errors = self._n_errors + 1 if trial.state == "failed" else 0
-        if trial.state == "complete":
-            bisect.insort(self.leaders, trial, key=lambda leader: (self._loss(leader), leader.id))
-            self._paces.append(trial.seconds * (1.5 if trial.shrunk else 1) / trial.cost)
-        if trial.sample_loss is not None and trial.state != "failed":
-            self._sample_losses.append(trial.sample_loss)
-        self._sampler.teach(trial)
-
-    @property
-    def broken(self) -> bool:
-        """Its trials keep raising errors, so more of them would only waste the budget."""
-        return self._n_errors >= (_MAX_LATER_FAILURES if self.leaders else _MAX_FIRST_FAILURES)
-
-    @property
-    def best_loss(self) -> float:
-        return self._loss(self.leaders[0])
-
-    @property
-    def pace(self) -> float:
-        """Real seconds for each second of the family's cost estimate."""
-        return statistics.median(self._paces or [1.0])
+    def __init__(self, spec: Spec, plan: StudyPlan, history: History) -> None:
+        self.plan = plan
+        self.history = history
+        self.sampler = Sampler(plan.space, spec.search.method)
+        self.portfolio = [plan.moved_inside(params) for params in plan.portfolio]
+        self._seed = spec.seed
+        self._search = spec.search
+        self._all_tried_at: int | None = None  # a version of the history, at which no cell was left
 
     @property
     def next_first(self) -> Params | None:
-        """A configuration that the user listed, and that has not run."""
-        return next((params for params in self._first if _key(params) not in self._tried), None)
+        """The next configuration that the user listed under `first`, if one has not run."""
+        return next((params for params in self.plan.first if not self.history.latest_try(params)), None)
 
-    def propose(self, allowance: float) -> Proposal | None:
-        """New parameters, made as cheap as needed (and as the space allows) to take `allowance` seconds."""
-        if first := self.next_first:
-            return Proposal(self.model, first, self._cost(first), USERS_OWN)
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the space is finite, and all of it has been tried."""
+        n_cells = self._count_cells()
+        if self.next_first is not None or n_cells is None or len(self.history) < n_cells:
+            return False
+        if self._all_tried_at != self.history.version and all(map(self.history.latest_try, self._cells())):
+            self._all_tried_at = self.history.version
+        return self._all_tried_at == self.history.version
+
+    def propose(self, allowance: float) -> Configuration | None:
+        """Return new parameters, made as cheap as needed (and as the space allows) to take `allowance` seconds."""
+        first = self.next_first
+        if first is not None:
+            return Configuration(params=first, cost=self.plan.cost(first), start=USERS_OWN)
+        max_cost = allowance / self.history.pace
         cheapest = None
-        budget = allowance / self.pace
-        listed = self._spec.search.listed
         for n_seen, (start, candidate) in enumerate(self._candidates()):
-            params = candidate if listed else self._cheapened(candidate, budget)
-            if _key(params) not in self._tried:
-                proposal = Proposal(self.model, params, self._cost(params), start)
-                # Cut short, the first configuration still beats a random one that happens to be cheap.
-                if proposal.cost <= budget or listed or not self.trials:
+            params = candidate if self._search.listed else self._cheapened(candidate, max_cost)
+            if not self.history.latest_try(params):
+                proposal = Configuration(params=params, cost=self.plan.cost(params), start=start)
+                # Cut short, the portfolio's first still beats a random configuration that happens to be cheap.
+                is_first_trial = len(self.history) == 0
+                if proposal.cost <= max_cost or self._search.listed or is_first_trial:
                     return proposal
-                cheapest = min(cheapest or proposal, proposal, key=lambda found: found.cost)
+                if cheapest is None or proposal.cost < cheapest.cost:
+                    cheapest = proposal
             if cheapest and n_seen >= N_DRAWS:
                 break
-        self.exhausted = cheapest is None and not (self._spec.search.method == "greedy" and self._unfinished)
         return cheapest
 
+    def pruning_limits(self, configuration: Configuration) -> list[float]:
+        """Return, for each stage, the loss above which a trial of this configuration is pruned."""
+        # The portfolio is there to add variety to the ensemble, so it runs to its end, as does what the user listed.
+        if configuration.start is not None or self._search.listed or self._search.pruning == "none":
+            return []
+        return pruners.RULES[self._search.pruning](self.history.leaders, self.history.goal)
+
     def _candidates(self) -> Iterator[tuple[int | None, Params]]:
-        if self._spec.search.method == "greedy":
-            yield from ((None, params) for params in self._greedy())
+        """Yield configurations in order of preference, each after its place in the portfolio if it has one."""
+        if self._search.method == "greedy":
+            for params in self._greedy():
+                yield None, params
             return
-        if self._spec.search.method != "grid":
-            yield from ((i, start) for i, start in enumerate(self.portfolio) if i not in self._used_starts)
-            self._sampler.forget(self.leaders, reversed(self.trials.values()))
-            seed = trial_seed(self._spec.seed, self.model, len(self.trials))
-            yield from ((None, self._space | drawn) for drawn in self._sampler.draw(seed))
+        if self._search.method != "grid":
+            for start, params in enumerate(self.portfolio):
+                if not self.history.has_tried_start(start):
+                    yield start, params
+            seed = trial_seed(self._seed, self.plan.model, len(self.history))
+            for drawn in self.sampler.draw(self.history, seed):
+                yield None, self.plan.space | drawn
         # A finite space is walked in order: for a grid, and when the sampler offers only repeats.
-        if all(not isinstance(domain, Range) or domain.whole for domain in self._space.values()):
-            cells = itertools.product(*map(grid_values, self._space.values()))
-            yield from ((None, dict(zip(self._space, cell, strict=True))) for cell in cells)
+        if self._count_cells() is not None:
+            for params in self._cells():
+                yield None, params
+
+    def _count_cells(self) -> int | None:
+        """Return how many configurations the space has, or None if it has a range of real numbers."""
+        sizes = []
+        for domain in self.plan.space.values():
+            if not isinstance(domain, Range):
+                sizes.append(len(grid_values(domain)))
+            elif domain.whole:
+                sizes.append(int(domain.high - domain.low) + 1)
+            else:
+                return None
+        return math.prod(sizes)
+
+    def _cells(self) -> Iterator[Params]:
+        space = self.plan.space
+        for values in itertools.product(*map(grid_values, space.values())):
+            yield dict(zip(space, values, strict=True))
 
     def _greedy(self) -> Iterator[Params]:
-        """One parameter at a time, in the order written. The next starts from the best trial of this one."""
-        best, names = self._inside({}), list(self._sampler.distributions)
-        for name in (None, *names):
-            cells = self._first if name is None else [best | {name: value} for value in steps(self._space[name])]
+        """Vary one parameter at a time, in the order written. Each starts from the best trial of the one before."""
+        best = self.plan.moved_inside({})
+        for name in (None, *self.sampler.distributions):
+            if name is None:
+                cells = self.plan.first
+            else:
+                cells = [best | {name: value} for value in steps(self.plan.space[name])]
             yield from cells
-            tried = [self._tried[_key(cell)] for cell in cells]
-            if not all(trial.finished for trial in tried):
+            tries = [self.history.latest_try(cell) for cell in cells]
+            if not all(trial and trial.finished for trial in tries):
                 return
-            if complete := [trial for trial in tried if trial.state == "complete"]:
-                best = self.completed(min(complete, key=self._loss).params)
+            if complete := [trial for trial in tries if trial and trial.state == "complete"]:
+                best = self.plan.completed(min(complete, key=self.history.loss).params)
         yield best
 
-    def _cheapened(self, params: Params, budget: float) -> Params:
-        if self.family.cost_parameter:
-            name, factor = self.family.cost_parameter
-            wanted = params[name]
-            for _ in range(40):
-                if self._cost(params) <= budget:
-                    break
-                wanted *= factor
-                params = params | {name: nearest(self._space[name], wanted)}
+    def _cheapened(self, params: Params, max_cost: float) -> Params:
+        """Return `params` with the cost parameter moved until a trial fits, or as far as the space allows."""
+        if self.plan.cost_parameter is None:
+            return params
+        name, factor = self.plan.cost_parameter
+        wanted = params[name]
+        for _ in range(_MAX_CHEAPENING_STEPS):
+            if self.plan.cost(params) <= max_cost:
+                break
+            wanted *= factor
+            params = params | {name: nearest(self.plan.space[name], wanted)}
         return params
-
-    def _pruning(self, start: int | None) -> str:
-        """A first configuration always runs to its end: it is there to add variety to the blend."""
-        return "none" if start is not None or self._spec.search.listed else self._spec.search.pruning
-
-    def limits(self, start: int | None) -> list[float]:
-        rule = pruners.RULES.get(self._pruning(start))
-        return rule(self.leaders, str(self._spec.metric)) if rule else []
-
-    def sample_limit(self, start: int | None) -> float | None:
-        """None if the trial goes straight to all rows."""
-        if self._pruning(start) != "race" or self._shape.n_rows < pruners.SCREENED_ROWS or not self.leaders:
-            return None
-        return pruners.promotion(self._sample_losses)
-
-    def searched(self, params: Params) -> dict[str, tuple[float, str]]:
-        return self._sampler.stored_form(params)
-
-    def spent(self, timed: bool) -> float:
-        """Seconds, counting running trials and tracking; or trials, where a run must repeat exactly."""
-        if not timed:
-            return len(self.trials)
-        return 0.3 * len(self.trials) + self._seconds + self.pace * sum(self._unfinished.values())

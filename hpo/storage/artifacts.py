@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hpo.errors import InputError
+from hpo.errors import InputError, MissingFileError
 from hpo.settings import ARTIFACTS, Settings
 from hpo.storage.client import MlflowException, connected
-from hpo.storage.folder import MissingFileError, folder_in_home
+from hpo.storage.folder import folder_in_home
 from hpo.storage.relocation import local_path
 from hpo.storage.sweep_storage import SweepStorage
 

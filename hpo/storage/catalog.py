@@ -8,13 +8,14 @@ hands out the ids of deleted rows again. So nothing here depends on a study's na
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
 from hpo.storage.database import Database, sql
 from hpo.storage.records import FORMAT, SweepIndex
+from hpo.storage.trials import Goal
 
 TABLE = "hpo_sweep_attributes"
 STUDY_KEY = "hpo_study"
@@ -30,6 +31,7 @@ class StudyRow:
     key: str
     row: int
     name: str
+    maximise: bool  # its first goal
 
 
 @dataclass
@@ -61,13 +63,15 @@ def read(connection: sa.Connection, name: str, *, lock_rows: bool) -> StoredSwee
     if "index" not in attributes:
         return StoredSweep(attributes)
     keys = SweepIndex.model_validate_json(attributes["index"]).studies
-    query = f"""SELECT a.value_json, s.study_id, s.study_name FROM studies s
+    query = f"""SELECT a.value_json, s.study_id, s.study_name, d.direction FROM studies s
+        JOIN study_directions d ON d.study_id = s.study_id AND d.objective = 0
         JOIN study_user_attributes a ON a.study_id = s.study_id AND a.key = '{STUDY_KEY}'
         WHERE a.value_json IN :keys ORDER BY s.study_id {"FOR NO KEY UPDATE OF s" if lock_rows else ""}"""
     found: dict[str, StudyRow] = {}
-    for text, row, study_name in connection.execute(sql(query, "keys"), {"keys": list(map(json.dumps, keys.values()))}):
-        key = json.loads(text)
-        found.setdefault(key, StudyRow(key, row, study_name))  # a later study with the same key is a copy
+    stored_keys = [json.dumps(key) for key in keys.values()]
+    for text, row, study_name, direction in connection.execute(sql(query, "keys"), {"keys": stored_keys}):
+        study = StudyRow(json.loads(text), row, study_name, maximise=direction == "MAXIMIZE")
+        found.setdefault(study.key, study)  # a later study with the same key is a copy
     return StoredSweep(attributes, {model: found[key] for model, key in keys.items() if key in found})
 
 
@@ -98,13 +102,15 @@ def study_exists(connection: sa.Connection, study_name: str) -> bool:
     return connection.scalar(query, {"name": study_name}) is not None
 
 
-def create_study(connection: sa.Connection, study_name: str, key: str, *, maximise: bool) -> StudyRow:
+def create_study(connection: sa.Connection, study_name: str, key: str, goals: Sequence[Goal]) -> StudyRow:
     """Add an empty study. Optuna's API would commit it before it has its key, and a crash would orphan it."""
     query = "INSERT INTO studies (study_name) VALUES (:name) RETURNING study_id"
-    study = StudyRow(key, connection.execute(sql(query), {"name": study_name}).scalar_one(), study_name)
-    direction = "MAXIMIZE" if maximise else "MINIMIZE"
-    query = f"INSERT INTO study_directions (direction, study_id, objective) VALUES ('{direction}', :row, 0)"
-    connection.execute(sql(query), {"row": study.row})
+    row = connection.execute(sql(query), {"name": study_name}).scalar_one()
+    for position, goal in enumerate(goals):
+        direction = "MAXIMIZE" if goal.maximise else "MINIMIZE"
+        query = f"INSERT INTO study_directions (direction, study_id, objective) VALUES ('{direction}', :row, :position)"
+        connection.execute(sql(query), {"row": row, "position": position})
+    study = StudyRow(key, row, study_name, goals[0].maximise)
     mark_study(connection, study)
     return study
 

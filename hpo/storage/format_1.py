@@ -54,7 +54,7 @@ def read(connection: sa.Connection, name: str) -> StoredSweep:
     studies = {}
     for row, study_name in study_names.items():
         model = study_name.partition("/")[2]
-        studies[model] = StudyRow(f"{sweep['key']}/{model}", row, study_name)
+        studies[model] = StudyRow(f"{sweep['key']}/{model}", row, study_name, _maximises(connection, row))
     tracked_models = documents.get("runs", {}).get("studies", {})
     keys = {model: f"{sweep['key']}/{model}" for model in (*studies, *sweep["spec"]["models"], *tracked_models)}
     if "runs" in documents:
@@ -74,6 +74,11 @@ def read(connection: sa.Connection, name: str) -> StoredSweep:
     sweep["format"] = max(sweep["format"], FORMAT)
     attributes = {key: json.dumps(document) for key, document in documents.items()}
     return StoredSweep(attributes, studies, in_format_1=True)
+
+
+def _maximises(connection: sa.Connection, study_row: int) -> bool:
+    query = "SELECT direction FROM study_directions WHERE study_id = :row"
+    return bool(connection.scalar(sql(query), {"row": study_row}) == "MAXIMIZE")
 
 
 def _count_complete(connection: sa.Connection, study: StudyRow) -> int:

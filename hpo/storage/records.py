@@ -1,38 +1,46 @@
-"""What is stored with a sweep's studies and trials. Changing these changes the stored format."""
+"""The documents that are stored for a whole sweep. Changing these changes the stored format."""
 
 import hashlib
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
+from pydantic_core import to_json
 
 from hpo.scores import Interval
-from hpo.tabular.results.ensemble import Ensemble
-from hpo.tabular.spec.types import TableSpec
+from hpo.spec.types import Spec
 
 FORMAT = 2
 KEY_PATTERN = r"^[0-9a-f]+$"  # a sweep's key names a folder, so it must not be a path
-MAX_RETRIES = 2  # a configuration that kills its worker is tried three times in all
-State = Literal["complete", "pruned", "failed", "running", "waiting"]
-Fault = Literal["memory", "context", "death"]  # what befell a trial's card or its process
 
 
-class Sweep(BaseModel, frozen=True):
+class Sweep(BaseModel, frozen=True, extra="allow", serialize_by_alias=True):
+    """A sweep as it was last submitted. Any further keys are its objective's."""
+
     format: int = FORMAT
     key: Annotated[str, Field(pattern=KEY_PATTERN)]  # tells this sweep from an earlier one of the same name
-    spec: TableSpec
-    data_hash: str
-    n_rows: int
-    n_folds: int
-    baseline: float | None  # the score of a constant
+    whole_spec: dict[str, Any] = Field(alias="spec")  # with the objective's own keys
     versions: dict[str, str]
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The settings that every sweep has."""
+        return Spec.model_validate(self.whole_spec, extra="ignore")
+
+    @model_validator(mode="after")
+    def _has_valid_spec(self) -> Self:
+        _ = self.spec
+        return self
 
     @property
     def metric(self) -> str:
+        """The name of the score that ranks the trials."""
         return str(self.spec.metric)
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.spec.model_dump_json().encode()).hexdigest()
+        """A hash that changes with any of the settings."""
+        return hashlib.sha256(to_json(self.whole_spec)).hexdigest()
 
 
 class SweepIndex(BaseModel, frozen=True):
@@ -45,7 +53,7 @@ class SweepIndex(BaseModel, frozen=True):
 
 
 class Clock(BaseModel, frozen=True):
-    """The latest `run` or `submit`."""
+    """The time budget of the latest `run` or `submit`, and how far it has got. `hpo.runtime.lifecycle` changes it."""
 
     seconds: float | None = None
     deadline: float | None = None  # Unix time by the database's clock; a submitted sweep gets it with its first trial
@@ -79,56 +87,18 @@ class Lease(BaseModel, frozen=True):
     worker: str
 
 
-class Record(BaseModel, frozen=True):
-    """A trial's details beyond what Optuna keeps."""
+class StoredEnsemble(BaseModel, frozen=True, extra="allow"):
+    """The trials that make up a delivered model. Any further keys tell its objective how to combine them."""
 
-    params: dict[str, Any]
-    worker: str
-    owner: str  # the home folder that holds its files until they are in MLflow
-    started: float
-    cost: float  # the family's uncalibrated estimate
-    start: int | None = None  # its place among the family's first configurations; -1 for the user's
-    ended: float | None = None
-    seconds: float = 0.0
-    score: float | None = None
-    fold_scores: list[float | None] = []
-    train_score: float | None = None
-    stages: list[float | None] = []
-    sample_loss: float | None = None  # if it was first trained on a sample of the rows
-    device: str = ""
-    peak_bytes: int | None = None
-    shrunk: bool = False
-    reason: str = ""
-    traceback: str = ""
-    fault: Fault | None = None
-    run_id: str | None = None
-    dropped: bool = False  # `hpo gc` or `mlflow gc` took its checkpoint
+    members: dict[int, float]  # trial id -> weight
 
 
-class Trial(Record, frozen=True):
-    id: int  # no other trial of the sweep ever has it, and later trials have higher ones
-    study: str = ""  # its study's key
-    model: str
-    number: int
-    state: State
+class Result(BaseModel, frozen=True, validate_by_name=True, serialize_by_alias=True):
+    """What a finished sweep delivers."""
 
-    @property
-    def name(self) -> str:
-        return f"{self.model}/{self.number}"
-
-    @property
-    def finished(self) -> bool:
-        return self.state not in ("running", "waiting")
-
-    @property
-    def why(self) -> str:
-        return self.reason or ("its worker stopped responding" if self.state == "failed" else "")
-
-
-class Result(BaseModel, frozen=True):
     n_complete: int  # the trials it was chosen from
     counts: dict[str, int] = {}  # the same by study key
-    ensemble: Ensemble
-    estimate: Interval | None
-    test: Interval | None
+    ensemble: StoredEnsemble = Field(validation_alias="recipe", serialization_alias="recipe")
+    estimate: Interval | None = None
+    test: Interval | None = None
     published: bool = False

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from hpo.storage.database import sql
-from hpo.storage.records import Record, State
+from hpo.storage.trials import Record, State
 
+SearchedParams = Mapping[str, tuple[float, str]]  # by name: Optuna's internal value, and the distribution as JSON
 RECORD = "hpo"  # the system attribute that holds a trial's `Record`
 STATES: dict[str, State] = {
     "COMPLETE": "complete",
@@ -67,7 +68,7 @@ def insert(connection: sa.Connection, study_row: int, state: State) -> int:
     return int(connection.execute(sql(query), values).scalar_one())
 
 
-def set_params(connection: sa.Connection, row: int, searched: Mapping[str, tuple[float, str]]) -> None:
+def set_params(connection: sa.Connection, row: int, searched: SearchedParams) -> None:
     """Store Optuna's internal value and distribution for each searched parameter."""
     query = """INSERT INTO trial_params (trial_id, param_name, param_value, distribution_json)
         VALUES (:row, :name, :value, :json)"""
@@ -116,8 +117,9 @@ def finish(connection: sa.Connection, row: int, state: State, record: Record) ->
     if not connection.execute(sql(query), {"row": row, "state": _OPTUNA_STATES[state], "now": _timestamp()}).rowcount:
         return False
     if state == "complete":
-        query = "INSERT INTO trial_values (trial_id, objective, value, value_type) VALUES (:row, 0, :value, 'FINITE')"
-        connection.execute(sql(query), {"row": row, "value": record.score})
+        query = "INSERT INTO trial_values (trial_id, objective, value, value_type) VALUES (:row, :goal, :value, 'FINITE')"
+        scores = [record.score, *record.other_scores]
+        connection.execute(sql(query), [{"row": row, "goal": i, "value": score} for i, score in enumerate(scores)])
     stages = [
         {"row": row, "step": step, "value": value}
         for step, value in enumerate(record.stages)
