@@ -95,7 +95,7 @@ def on_trials(n_trials):
     while process.poll() is None:
         time.sleep(1)
         with suppress(hpo.HpoError, OSError):
-            done = (watched := watched or storage(name)).refresh().count("complete")
+            done = (watched := watched or storage(name)).refresh().trials.count("complete")
             for mark in (100, 1000, 4900):
                 if done >= mark and mark not in memory:
                     memory[mark] = sum(map(proportional_bytes, family(process.pid))) / 2**20

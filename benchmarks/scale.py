@@ -41,18 +41,18 @@ def throughput(place, n_workers, seconds=40):
 
     def all_publishing():
         time.sleep(2)
-        return len({t.worker for t in storage.refresh().having("complete") if t.run_id}) == n_workers
+        return len({t.worker for t in storage.refresh().trials.having("complete") if t.run_id}) == n_workers
 
     until(all_publishing, 400)
-    started, backlog = time.time(), len(storage.unpublished())
+    started, backlog = time.time(), len(storage.trials.unpublished())
     time.sleep(seconds + 2 * SLEEP)
-    spans = [(t.started, t.ended) for t in storage.refresh().having("complete")]
+    spans = [(t.started, t.ended) for t in storage.refresh().trials.having("complete")]
     done = sum(max(0, min(end, started + seconds) - max(start, started)) / (end - start) for start, end in spans)
     print(
         f"{n_workers} workers: {done / seconds:.2f} trials a second, {done * SLEEP / seconds / n_workers:.1%} of ideal"
     )
     print(
-        f"failed: {storage.count('failed')}; waiting for MLflow: {backlog} before, {len(storage.unpublished())} after"
+        f"failed: {storage.count('failed')}; waiting for MLflow: {backlog} before, {len(storage.trials.unpublished())} after"
     )
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from time import time as now
 from typing import TYPE_CHECKING, Any, Literal
 
+from hpo.api import calls
 from hpo.errors import DataWarning, InputError
 from hpo.processes.calls import release_spare, run_in_subprocess, warm_spare
 from hpo.settings import Settings
@@ -56,7 +57,7 @@ def run(
     started, settings = now(), Settings.from_environment(home, storage, tracking_uri)
     if device not in ("auto", "cpu", "cuda") or not (workers is None or (isinstance(workers, int) and workers > 0)):
         raise InputError(f"Expected device auto, cpu or cuda, and 1 or more workers; found {device!r} and {workers!r}.")
-    warm_spare("hpo.api.session")
+    warm_spare(calls.warm_up)
 
     from hpo.tabular.spec.code import trust_of
     from hpo.tabular.spec.load import as_keys, as_option, load_spec
@@ -74,7 +75,9 @@ def run(
         spec = load_spec(path, as_keys(**json.loads(json.dumps(options, default=_plain))), as_option)
         settings = settings.trusting(trust_of(spec, path if _is_path(source) else Path(path.name)))
         try:
-            run_in_subprocess("hpo.api.session:run", spec, settings, workers, device, started, verbose)
+            run_in_subprocess(
+                calls.run_sweep, spec, settings, workers=workers, device=device, started=started, verbose=verbose
+            )
         except InputError as error:
             raise InputError(re.sub(rf"{re.escape(scratch)}/\w+\.parquet", "The data frame", str(error))) from None
         finally:
@@ -152,11 +155,15 @@ class SweepResult:
     def __init__(self, settings: Settings, name: str) -> None:
         from hpo.storage.database import Database
         from hpo.storage.sweep_storage import SweepStorage
+        from hpo.tabular.objective import TableObjective
         from hpo.tracking.summary import summarise
 
-        self._settings, self._storage, self.name = settings, SweepStorage.open(Database(settings), name), name
+        self.name = name
+        self._settings = settings
+        self._storage = SweepStorage.open(Database(settings), name)
+        self._objective = TableObjective(self._storage)
         self._models: dict[str, Model] = {}
-        self.summary: dict[str, Any] = summarise(self._storage)  # what `hpo status --json` prints
+        self.summary: dict[str, Any] = summarise(self._objective)  # what `hpo status --json` prints
         self.best: dict[str, Any] = self.summary["best"]  # model, number, score, params, ...
         self.estimate: dict[str, Any] = self.summary["estimate"]  # score, low, high; and reason, if those two are None
 
@@ -173,10 +180,11 @@ class SweepResult:
         """A row for each trial, best first."""
         import pandas as pd
 
-        from hpo.tracking.summary import describe, list_trials
+        from hpo.storage.lookup import list_trials
+        from hpo.tracking.summary import describe
 
         columns = ["model", "number", "state", "score", "train_score", "fit", "seconds", "params", "run_id"]
-        return pd.DataFrame(describe(self._storage, list_trials(self._storage)), columns=columns)
+        return pd.DataFrame(describe(self._objective, list_trials(self._storage)), columns=columns)
 
     @cached_property
     def studies(self) -> dict[str, "optuna.Study"]:
@@ -211,7 +219,7 @@ class SweepResult:
         from hpo.tabular.data.read import Reader
         from hpo.tabular.spec.load import load_format
 
-        form = load_format({"header": self._storage.sweep.spec.data.header} | stated, prefix="")
+        form = load_format({"header": self._objective.stored.sweep.spec.data.header} | stated, prefix="")
         model = self.open_model(choice)
         with _leaving_no_trace():
             _ = model.members
@@ -223,12 +231,11 @@ class SweepResult:
         return predictions
 
     def open_model(self, choice: str = "ensemble") -> "Model":
-        from hpo.storage.folder import Files
         from hpo.tabular.finalize import choose_ensemble, open_model
 
         if choice not in self._models:
-            files = Files(self._storage)
-            self._models[choice] = open_model(self._storage, files, choose_ensemble(self._storage, files, choice))
+            stored = self._objective.stored
+            self._models[choice] = open_model(stored, choose_ensemble(stored, choice))
         return self._models[choice]
 
     def report(
@@ -245,11 +252,15 @@ class SweepResult:
 
         tables = [Path(path) if path else None for path in (predictions, importances)]
         request = Request(Path(out or f"{self.name}.html"), model, learning_curve, *tables)
-        run_in_subprocess("hpo.report.page:write_report", self._settings, self.name, request)
+        run_in_subprocess(calls.write_report, self._settings, self.name, request)
         return request.out
 
     def export(self, folder: FilePath, *, model: str = "ensemble", register: str | None = None) -> str:
         """As `hpo export`. Returns what `mlflow.pyfunc.load_model` takes: the registered URI, or else the folder."""
-        return run_in_subprocess(
-            "hpo.tracking.registry:export", self._settings, self.name, model, Path(folder), register
-        ) or str(folder)
+        from hpo.objectives import open_objective
+        from hpo.tracking.calls import export
+
+        uri = run_in_subprocess(
+            export, self._settings, self.name, open_objective, choice=model, folder=Path(folder), register=register
+        )
+        return uri or str(folder)

@@ -13,36 +13,36 @@ from hpo.errors import InputError
 from hpo.settings import DASHBOARD_PORT, MLFLOW_PORT, Settings
 
 if TYPE_CHECKING:
-    from hpo.storage.sweep_storage import SweepStorage
+    from hpo.runtime.objective import Objective
 
 ModelFilter = Annotated[str | None, typer.Option(help="Only this model's trials.")]
 
 
-def open_sweep(settings: Settings, name: str, model: str | None = None) -> "SweepStorage":
+def open_sweep(settings: Settings, name: str, model: str | None = None) -> "Objective":
     """Return a stored sweep. With `model`, it must have a study of that model."""
+    from hpo.objectives import open_objective
     from hpo.storage.database import Database
+    from hpo.storage.lookup import require_study
     from hpo.storage.sweep_storage import SweepStorage
 
     storage = SweepStorage.open(Database(settings), name)
     if model is not None:
-        from hpo.tracking.summary import require_study
-
         require_study(storage, model)
-    return storage
+    return open_objective(storage)
 
 
 @with_options(settings=stores)
 def list_sweeps(*, as_json: Json = False, settings: Settings) -> None:
     """List the sweeps."""
     from hpo.display import terminal, views
+    from hpo.objectives import open_objective
     from hpo.storage.database import Database
     from hpo.storage.sweep_storage import SweepStorage, sweep_names
     from hpo.tracking.summary import summarise
 
     database = Database(settings)
-    terminal.show(
-        [summarise(SweepStorage(database, name).refresh()) for name in sweep_names(database)], views.sweeps, as_json
-    )
+    sweeps = [open_objective(SweepStorage.open(database, name)) for name in sweep_names(database)]
+    terminal.show([summarise(sweep) for sweep in sweeps], views.sweeps, as_json)
 
 
 @with_options(settings=stores)
@@ -57,13 +57,14 @@ def status(
     from hpo.display import terminal, views
     from hpo.tracking.summary import summarise
 
-    storage = open_sweep(settings, sweep)
+    objective = open_sweep(settings, sweep)
+    storage = objective.storage
     with views.Progress() as progress:
-        while watch and (storage.unpublished() or not storage.clock.concluded):
-            progress.update(storage)
+        while watch and (storage.trials.unpublished() or not storage.clock.concluded):
+            progress.update(objective)
             time.sleep(1)
             storage.refresh()
-    terminal.show(summarise(storage), views.summary, as_json)
+    terminal.show(summarise(objective), views.summary, as_json)
 
 
 @with_options(settings=stores)
@@ -77,24 +78,24 @@ def trials(
 ) -> None:
     """List a sweep's trials, best first."""
     from hpo.display import terminal, views
-    from hpo.tracking.summary import describe, list_trials
+    from hpo.storage.lookup import list_trials
+    from hpo.tracking.summary import describe
 
-    storage = open_sweep(settings, sweep, model)
-    terminal.show(describe(storage, list_trials(storage, model)[:top]), views.trials, as_json)
+    objective = open_sweep(settings, sweep, model)
+    listed = list_trials(objective.storage, model)[:top]
+    terminal.show(describe(objective, listed), views.trials, as_json)
 
 
 @with_options(settings=stores)
 def best(sweep: Name, *, model: ModelFilter = None, as_json: Json = False, settings: Settings) -> None:
     """Show the best trial and its parameters."""
     from hpo.display import terminal, views
-    from hpo.tracking.summary import describe, find_trial
+    from hpo.storage.lookup import find_trial
+    from hpo.tracking.summary import describe
 
-    storage = open_sweep(settings, sweep, model)
-    document = {
-        "sweep": sweep,
-        "metric": storage.sweep.metric,
-        **describe(storage, [find_trial(storage, model or "best")])[0],
-    }
+    objective = open_sweep(settings, sweep, model)
+    [described] = describe(objective, [find_trial(objective.storage, model or "best")])
+    document = {"sweep": sweep, "metric": objective.storage.sweep.metric, **described}
     terminal.show(document, views.trial, as_json)
 
 
@@ -135,11 +136,12 @@ def predict(
     from hpo.display import terminal
     from hpo.tabular.predict import predict_file
     from hpo.tabular.spec.load import load_format
+    from hpo.tabular.stored import StoredTable
 
-    storage = open_sweep(settings, sweep)
+    stored = StoredTable(open_sweep(settings, sweep).storage)
     progress = terminal.counter("rows predicted")
-    stated = load_format({"header": storage.sweep.spec.data.header} | form)
-    written = predict_file(storage, table, out, stated, choice=model, proba=proba, progress=progress)
+    stated = load_format({"header": stored.sweep.spec.data.header} | form)
+    written = predict_file(stored, table, out, stated, choice=model, proba=proba, progress=progress)
     for notice in written.notices:
         terminal.say(notice)
     document = {"sweep": sweep, "model": model, "rows": written.n_rows, "path": str(out)}
@@ -178,5 +180,5 @@ def ui(
         terminal.show(addresses, lambda a: f"MLflow            {a['mlflow']}\nOptuna dashboard  {a['optuna']}", as_json)
         terminal.say("Ctrl-C stops both.")
 
-    runs = open_sweep(settings, names[-1]).runs
+    runs = open_sweep(settings, names[-1]).storage.runs
     serve(settings, runs.experiment if runs else None, mlflow_port, dashboard_port, announce)

@@ -49,7 +49,7 @@ def export(
     from hpo.display import terminal
     from hpo.tracking import registry
 
-    uri = registry.export(settings, sweep, model, folder, register)
+    uri = registry.export(open_sweep(settings, sweep), model, folder, register)
     text = f"Wrote {folder}." + f" Registered {uri}." * bool(uri)
     terminal.show({"sweep": sweep, "model": model, "path": str(folder), "registered": uri}, lambda _: text, as_json)
     terminal.say(f"Next: mlflow models serve -m {folder} --env-manager local")

@@ -54,21 +54,24 @@ def run(
 ) -> None:  # fmt: skip
     """Start or resume a sweep on this machine, or on a Ray cluster."""
     from hpo.runtime.pool import ProcessPool
+    from hpo.tabular.workload import table_workload
 
     spec, trust = _load(source, flags, form)
     settings = settings.trusting(trust)
-    with ProcessPool(0 if ray else workers, device, list(spec.models), settings.trust, all_cores=True) as pool:
+    workload = table_workload(list(spec.models), settings.trust)
+    with ProcessPool(0 if ray else workers, device, workload, all_cores=True) as pool:
         from hpo.display import terminal, views
         from hpo.launch.local import run_sweep
+        from hpo.launch.on_ray import RayOptions
         from hpo.tracking.summary import summarise
 
+        on_ray = RayOptions(ray, workers, on_gpus=device == "cuda") if ray else None
         with views.Progress() as progress:
-            cluster = (ray, device) if ray else None
-            storage, received = run_sweep(spec, settings, pool, progress, STARTED, workers=workers, ray=cluster)
-    terminal.show(summarise(storage), views.summary, as_json)
-    if received:
+            ending = run_sweep(spec, settings, pool, progress, STARTED, workers=workers, ray=on_ray)
+    terminal.show(summarise(ending.objective), views.summary, as_json)
+    if ending.signal:
         terminal.say("Stopped. Run the same command to resume.")
-        raise typer.Exit(128 + received)
+        raise typer.Exit(128 + ending.signal)
     terminal.say(
         f"Next: hpo predict {spec.name} FILE -o predictions.csv    or    hpo report {spec.name}    or    hpo ui"
     )
@@ -78,8 +81,9 @@ def run(
 def submit(source: Source, *, flags: Flags, as_json: Json = False, form: Flags, settings: Settings) -> None:
     """Register a sweep and upload its table, for workers to run."""
     from hpo.display import terminal, views
-    from hpo.runtime import submit as submitting
+    from hpo.objectives import open_objective
     from hpo.runtime.connect import check_artifacts, connect
+    from hpo.tabular.submission import submit_table
     from hpo.tracking.summary import summarise
 
     prepared, trust = _prepare(source, flags, form)
@@ -87,12 +91,12 @@ def submit(source: Source, *, flags: Flags, as_json: Json = False, form: Flags, 
     views.introduce(prepared)
     database = connect(settings)
     check_artifacts(settings, prepared.spec.name, for_other_machines=True)
-    storage = submitting.submit(database, prepared, None)
+    storage = submit_table(database, prepared, started=None)
 
     from hpo.tracking.publisher import publish
 
-    publish(settings, storage.name, storage.sweep.key)
-    terminal.show(summarise(storage.refresh()), lambda _: f"Submitted {storage.name}.", as_json)
+    publish(settings, storage.name, storage.sweep.key, open_objective)
+    terminal.show(summarise(open_objective(storage.refresh())), lambda _: f"Submitted {storage.name}.", as_json)
     terminal.say(f"Next: hpo worker {storage.name}    or    hpo status {storage.name} --watch")
 
 
@@ -107,6 +111,7 @@ def worker(
 ) -> None:
     """Run trials of submitted sweeps."""
     from hpo.runtime.pool import ProcessPool
+    from hpo.tabular.workload import table_workload
     from trainers import FAMILIES
 
     taken = split(models) or None
@@ -114,14 +119,15 @@ def worker(
     # With code allowed, any other name may be that of a user's own model.
     if not settings.trust.modules and (unknown := [model for model in taken or () if model not in FAMILIES]):
         raise InputError(f"--models: unknown model {unknown[0]!r}. {hint(unknown[0], FAMILIES)}")
-    with ProcessPool(workers, device, taken, settings.trust) as pool:
+    with ProcessPool(workers, device, table_workload(taken, settings.trust)) as pool:
         from hpo.display import terminal, views
-        from hpo.launch.local import leaving_on_signals, require_model
+        from hpo.launch.local import leaving_on_signals, require_complete_trial
+        from hpo.objectives import open_objective
         from hpo.runtime.connect import connect
         from hpo.runtime.worker import Worker
 
         pool.find_gpus()
-        serving = Worker(connect(settings, pool.publisher), pool, sweep, terminal.say)
+        serving = Worker(connect(settings, pool.publisher), pool, open_objective, sweep, terminal.say)
         with leaving_on_signals(serving) as received:
             log = views.TrialLog(serving.name)
             terminal.say(
@@ -130,15 +136,16 @@ def worker(
             serving.run(lambda: log.update(runner.storage for runner in serving.runners.values()))
     if received:
         raise typer.Exit(130 if received[0] == signal.SIGINT else 0)
-    if not serving.storage.clock.stopped:
-        require_model(serving.storage)
+    storage = serving.objective.storage
+    if not storage.clock.stopped:
+        require_complete_trial(storage)
 
 
 @with_options(settings=stores)
 def stop(sweep: Name, *, as_json: Json = False, settings: Settings) -> None:
     """End a sweep: workers drop their running trials, and the ensemble is built from the rest."""
     from hpo.display import terminal, views
-    from hpo.runtime.worker import stop_sweep
+    from hpo.launch.local import stop_sweep
     from hpo.storage.database import Database
     from hpo.tracking.summary import summarise
 

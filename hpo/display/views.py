@@ -9,6 +9,7 @@ from rich.text import Text
 
 from hpo.display.terminal import duration, errors, plain, say, table
 from hpo.scores import number, spell_interval
+from hpo.tracking.objective import TrackedObjective
 from hpo.tracking.summary import Document, answer, summarise
 from trainers.space import identity
 
@@ -179,10 +180,10 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
-    def update(self, storage: "SweepStorage") -> None:
+    def update(self, objective: TrackedObjective) -> None:
         if time.time() < self._due:
             return
-        found, self._due = summarise(storage), time.time() + (0.5 if errors.is_terminal else 5)
+        found, self._due = summarise(objective), time.time() + (0.5 if errors.is_terminal else 5)
         if errors.is_terminal:
             self._live.start()
             self._live.update(Text(plain(summary(found), keep_lines=True)), refresh=True)
@@ -201,7 +202,7 @@ class TrialLog:
 
     def update(self, storages: Iterable["SweepStorage"]) -> None:
         for storage in storages:
-            for each in storage.unpublished():
+            for each in storage.trials.unpublished():
                 if each.worker == self._worker and each.id not in self._said:
                     self._said.add(each.id)
                     outcome = each.why or number(each.score)

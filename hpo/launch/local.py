@@ -1,95 +1,137 @@
 """Run a sweep from this machine: submit it, work on it, and wait for its result. The CLI and the API share this."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
 from hpo.errors import HpoError
-from hpo.launch.on_ray import cluster
+from hpo.launch.on_ray import Cluster, RayOptions
+from hpo.objectives import open_objective
+from hpo.runtime import lifecycle
 from hpo.runtime.connect import check_artifacts, connect
+from hpo.runtime.objective import Objective
 from hpo.runtime.pool import ProcessPool
-from hpo.runtime.submit import submit
-from hpo.runtime.worker import Worker, stop_sweep
+from hpo.runtime.worker import Worker
+from hpo.runtime.workload import Workload
 from hpo.settings import Settings
+from hpo.storage.database import Database
 from hpo.storage.sweep_storage import SweepStorage
 from hpo.tabular.data.prepare import Prepared, prepare
 from hpo.tabular.memory import available_bytes, trials_that_fit
 from hpo.tabular.spec.types import TableSpec
+from hpo.tabular.submission import submit_table
 
 
-class Audience(Protocol):
-    def say(self, message: str) -> None: ...
-    def introduce(self, prepared: Prepared) -> None: ...
-    def update(self, storage: SweepStorage) -> None: ...
+class Progress(Protocol):
+    """Shows people how a sweep is going."""
+
+    def say(self, message: str) -> None:
+        """Show a message."""
+
+    def introduce(self, prepared: Prepared) -> None:
+        """Describe the table, before the first trial."""
+
+    def update(self, objective: Objective) -> None:
+        """Show where the sweep stands. This is called about twice a second."""
 
 
-@contextmanager
-def leaving_on_signals(worker: Worker) -> Iterator[list[int]]:
-    """Yields a list that gains the signal, if one comes."""
-    received: list[int] = []
+@dataclass(frozen=True)
+class Ending:
+    """How a run ended."""
 
-    def leave(number: int, _: object) -> None:
-        received.append(number)
-        worker.leaving = True
-
-    before = {number: signal.signal(number, leave) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def require_model(storage: SweepStorage) -> None:
-    if not storage.count("complete"):
-        ended = storage.having("failed") or storage.having("pruned")
-        why = f" The last, {ended[-1].name}, {ended[-1].state}: {ended[-1].why}" if ended else ""
-        raise HpoError(f"No trial of {storage.name!r} completed.{why}")
+    objective: Objective
+    signal: int | None  # the one that stopped it, if any
 
 
 def run_sweep(
     spec: TableSpec,
     settings: Settings,
     pool: ProcessPool,
-    audience: Audience,
+    progress: Progress,
     started: float,
     *,
     workers: int | None,
-    ray: tuple[str, str] | None = None,
-) -> tuple[SweepStorage, int | None]:
-    """Run a sweep to its end. Return it, and the signal that stopped it if any. `ray` is an address and a device."""
+    ray: RayOptions | None = None,
+) -> Ending:
+    """Run a sweep to its end. Its time budget counts from the Unix time `started`."""
     prepared = prepare(spec, settings.trust)
     n_fitting = trials_that_fit(prepared, available_bytes())
     pool.shrink(workers or n_fitting)
-    audience.introduce(prepared)
+    progress.introduce(prepared)
     pool.find_gpus()
     with ExitStack() as stack:
-        launch = stack.enter_context(cluster(ray[0], workers, ray[1])) if ray else None
+        cluster = stack.enter_context(Cluster.joined(ray)) if ray else None
         database = connect(settings, pool.publisher)
-        check_artifacts(settings, spec.name, pool.publisher, for_other_machines=ray is not None)
-        worker = Worker(database, pool, spec.name, audience.say)
-        storage = submit(database, prepared, started, worker.name)
-        del prepared
-        check_cluster = launch(settings, spec.name) if launch else lambda: None
-        received = stack.enter_context(leaving_on_signals(worker))
+        check_artifacts(settings, spec.name, pool.publisher, for_other_machines=cluster is not None)
+        worker = Worker(database, pool, open_objective, spec.name, progress.say)
+        storage = submit_table(database, prepared, started, worker.name)
+        del prepared  # the trials map the table from disk
+        if cluster:
+            cluster.start_workers(settings, spec.name)
+        signals = stack.enter_context(leaving_on_signals(worker))
 
         def on_tick() -> None:
-            check_cluster()
-            audience.update(worker.storage)
+            if cluster:
+                cluster.check()
+            progress.update(worker.objective)
 
         worker.run(on_tick, keeps_time=True)
-        if ray and received:  # so that the workers hand back their trials before Ray ends them
-            stop_sweep(database, spec.name, audience.say)
-    storage.refresh()
-    if failed := [trial for trial in storage.having("failed") if trial.id > storage.clock.after_trial]:
-        audience.say(f"{len(failed)} trials failed. The last, {failed[-1].name}: {failed[-1].why}")
-    if n_left := len(storage.unpublished()):
-        audience.say(
-            f"{n_left} trials are not in MLflow yet. `hpo stop {storage.name}` or the next run here sends them."
-        )
+        if cluster and signals:  # so that the workers hand back their trials before Ray ends them
+            stop_sweep(database, spec.name, progress.say)
+
+    _report_loose_ends(storage.refresh(), progress.say)
+    if not signals:
+        require_complete_trial(storage)
+    return Ending(open_objective(storage), signals[0] if signals else None)
+
+
+def _report_loose_ends(storage: SweepStorage, say: Callable[[str], None]) -> None:
+    failed = [trial for trial in storage.trials.having("failed") if trial.id > storage.clock.after_trial]
+    if failed:
+        say(f"{len(failed)} trials failed. The last, {failed[-1].name}: {failed[-1].why}")
+    n_unpublished = len(storage.trials.unpublished())
+    if n_unpublished:
+        say(f"{n_unpublished} trials are not in MLflow yet. `hpo stop {storage.name}` or the next run here sends them.")
     elif storage.result and not storage.result.published:
-        audience.say(f"The model is not in MLflow yet. `hpo worker {storage.name}` sends it.")
-    if not received:
-        require_model(storage)
-    return storage, next(iter(received), None)
+        say(f"The model is not in MLflow yet. `hpo worker {storage.name}` sends it.")
+
+
+def require_complete_trial(storage: SweepStorage) -> None:
+    """Raise, with the last trial's reason, if no trial of the sweep has completed."""
+    if storage.trials.count("complete"):
+        return
+    message = f"No trial of {storage.name!r} completed."
+    ended = storage.trials.having("failed") or storage.trials.having("pruned")
+    if ended:
+        last = ended[-1]
+        message += f" The last, {last.name}, {last.state}: {last.why}"
+    raise HpoError(message)
+
+
+def stop_sweep(database: Database, name: str, say: Callable[[str], None]) -> Objective:
+    """Have every worker hand back its trials, and wait for the result."""
+    storage = SweepStorage.open(database, name)
+    with storage.locked():
+        lifecycle.stop(storage)
+    with ProcessPool(0, "cpu", Workload()) as pool:  # in case no worker is left to finalize it
+        Worker(database, pool, open_objective, name, say).run(keeps_time=True)
+    return open_objective(storage.refresh())
+
+
+@contextmanager
+def leaving_on_signals(worker: Worker) -> Iterator[list[int]]:
+    """Make Ctrl-C and SIGTERM ask a worker to leave. Yield a list that gains each such signal."""
+    signals: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        signals.append(number)
+        worker.leaving = True
+
+    earlier_handlers = {number: signal.signal(number, leave) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signals
+    finally:
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)

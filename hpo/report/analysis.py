@@ -14,10 +14,10 @@ import numpy as np
 from joblib import cpu_count
 
 from hpo.report.data import ReportData
-from hpo.storage.records import Trial
+from hpo.storage.trials import Trial
 from hpo.tabular.data.schema import Column
+from hpo.tabular.imports import import_lean
 from hpo.tabular.metrics import as_loss
-from hpo.tabular.trial import import_lean
 from trainers import checkpoint, encoding, find_family, linear, pipeline
 from trainers.contract import FitContext, Predict, Problem, PrunedError
 from trainers.monitor import Array, Fold, take
@@ -41,7 +41,7 @@ def feature_importance(subject: ReportData, trial: Trial) -> Importance | None:
     """Return the trees' own gain where there is one, and permutation importance otherwise, averaged over folds."""
     spans = [span for _, span in subject.schema.spans]
     gains = []
-    for part, columns in pipeline.parts(subject.files.checkpoint(trial)):
+    for part, columns in pipeline.parts(subject.stored.checkpoint(trial)):
         for own in checkpoint.load_importances(part):
             by_feature = np.zeros(len(subject.schema.features))
             by_feature[columns] = own / (own.sum() or 1)
@@ -54,9 +54,9 @@ def feature_importance(subject: ReportData, trial: Trial) -> Importance | None:
 
 def _fold_models(subject: ReportData, trial: Trial) -> Iterator[tuple[int, Predict]]:
     """Yield some folds, each with a model that did not train on its validation rows."""
-    folder = subject.files.checkpoint(trial)
+    folder = subject.stored.checkpoint(trial)
     label = pipeline.read_label(folder)
-    import_lean(find_family(label.family).loads, subject.files.trust)
+    import_lean(find_family(label.family).loads, subject.stored.folder.trust)
     for place, fold in enumerate(subject.table.delivered[:_N_PERMUTED_FOLDS]):
         if label.refitted:  # the stored model has seen every row, so the fold's own is trained again
             deadline = time.time() + max(trial.seconds, _MIN_RETRAINING_SECONDS)
@@ -92,7 +92,7 @@ def _permuted(subject: ReportData, trial: Trial, spans: Sequence[range]) -> list
 
 
 def _family_key(subject: ReportData, trial: Trial) -> str:
-    return pipeline.read_label(subject.files.checkpoint(trial)).family
+    return pipeline.read_label(subject.stored.checkpoint(trial)).family
 
 
 def _problem(subject: ReportData, trial: Trial) -> Problem:
@@ -116,7 +116,7 @@ def _retrained(
     n_threads = cpu_count() if len(problem.y) > 25_000 else 1
     with tempfile.TemporaryDirectory() as folder:
         training = FitContext(problem, params, Path(folder), n_threads=n_threads, deadline=deadline)
-        pipeline.fit(key, training, subject.schema.candidates(subject.storage.sweep.spec.selection))
+        pipeline.fit(key, training, subject.schema.candidates(subject.stored.sweep.spec.selection))
         yield training
 
 
@@ -132,7 +132,7 @@ def coefficients(subject: ReportData, trial: Trial) -> dict[str, Array]:
 
     A term that a fold lacks counts as 0 there.
     """
-    folder = subject.files.checkpoint(trial)
+    folder = subject.stored.checkpoint(trial)
     features = [(column, name) for column, _ in subject.schema.spans for name in column.feature_names]
     common = {i: common_levels(subject.table.x[:, i]) for i, (column, _) in enumerate(features) if column.levels}
     states = [(state, columns) for part, columns in pipeline.parts(folder) for state in checkpoint.load_folds(part)]

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from hpo.report.analysis import is_numeric, spans_decades
 from hpo.scores import number
-from hpo.storage.records import Trial
+from hpo.storage.trials import Trial
 from hpo.tabular.data.table import Rows
 from hpo.tabular.metrics import counts_above, find_metric
 from trainers.monitor import Array

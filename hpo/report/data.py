@@ -6,28 +6,30 @@ import numpy as np
 import pyarrow as pa
 
 from hpo.scores import Interval
-from hpo.storage.folder import Files
-from hpo.storage.records import Result, Trial
-from hpo.storage.sweep_storage import SweepStorage
+from hpo.storage.lookup import find_trial
+from hpo.storage.records import Result
+from hpo.storage.trials import Trial
 from hpo.tabular.data.roles import unpack_ids
-from hpo.tabular.finalize import choose_ensemble, finalize, stored_blend
+from hpo.tabular.finalize import build_result, choose_ensemble, from_stored, stored_blend
+from hpo.tabular.objective import TableObjective
 from hpo.tabular.results.estimate import lead
-from hpo.tracking.summary import find_trial
 from trainers.monitor import Array
 
 
 class ReportData:
-    def __init__(self, storage: SweepStorage, choice: str) -> None:
-        files = Files(storage)
+    def __init__(self, objective: TableObjective, choice: str) -> None:
+        storage = objective.storage
+        stored = objective.stored
+        self.objective = objective
         self.storage = storage
-        self.files = files
+        self.stored = stored
         self.choice = choice
         self.trial = find_trial(storage, "best" if choice == "ensemble" else choice)  # the one whose training is shown
-        self.table = files.table
-        self.schema = files.schema
-        self.scorer = files.scorer
-        self.result: Result = storage.result or finalize(storage, files)
-        self.ensemble = self.result.ensemble if choice == "ensemble" else choose_ensemble(storage, files, choice)
+        self.table = stored.table
+        self.schema = stored.schema
+        self.scorer = stored.scorer
+        self.result: Result = storage.result or build_result(stored)
+        self.ensemble = from_stored(self.result.ensemble) if choice == "ensemble" else choose_ensemble(stored, choice)
         self.rows = self.table.validated_rows
 
     @cached_property
@@ -39,13 +41,13 @@ class ReportData:
     @cached_property
     def predictions(self) -> Array:
         """In training units, or probabilities."""
-        return stored_blend(self.storage, self.files, self.ensemble, "crossfit")
+        return stored_blend(self.stored, self.ensemble, "crossfit")
 
     def lead_over(self, other: Trial) -> Interval:
         """Of the first of the `leaders`."""
-        ensembles = (choose_ensemble(self.storage, self.files, trial.name) for trial in (self.leaders[0], other))
+        ensembles = (choose_ensemble(self.stored, trial.name) for trial in (self.leaders[0], other))
         judged = self.table.judged
-        first, second = (r.decided(stored_blend(self.storage, self.files, r, "crossfit"))[judged] for r in ensembles)
+        first, second = (r.decided(stored_blend(self.stored, r, "crossfit"))[judged] for r in ensembles)
         return lead(self.scorer, self.rows[judged], first, second)
 
     def out_of_fold(self) -> pa.Table:

@@ -17,6 +17,8 @@ from hpo.settings import Settings
 from hpo.storage.database import Database
 from hpo.storage.sweep_storage import SweepStorage
 from hpo.tabular.data.write import check_output, drafted, write_table
+from hpo.tabular.finalize import from_stored
+from hpo.tabular.objective import TableObjective
 from hpo.tracking.summary import Document, describe, summarise
 from trainers import pipeline
 
@@ -40,9 +42,10 @@ class Section:
 
 
 def write_report(settings: Settings, name: str, request: Request) -> Document:
-    storage = SweepStorage.open(Database(settings), name)
+    objective = TableObjective(SweepStorage.open(Database(settings), name))
+    sweep = objective.stored.sweep
     inputs, tables = (
-        (storage.sweep.spec.data.path, storage.sweep.spec.data.test),
+        (sweep.spec.data.path, sweep.spec.data.test),
         (request.predictions, request.importances),
     )
     check_output(request.out, inputs, (".html", ".htm"))
@@ -50,18 +53,18 @@ def write_report(settings: Settings, name: str, request: Request) -> Document:
         check_output(path, inputs)
     if request.predictions and request.importances and request.predictions.resolve() == request.importances.resolve():
         raise InputError("The predictions and the importances need a file each.")
-    subject = ReportData(storage, request.model)
-    summary, leads = summarise(storage), {trial.model: subject.lead_over(trial) for trial in subject.leaders[1:]}
+    subject = ReportData(objective, request.model)
+    summary, leads = summarise(objective), {trial.model: subject.lead_over(trial) for trial in subject.leaders[1:]}
     loadable = [trial for trial in subject.leaders if not trial.dropped]
     importances = {trial.name: found for trial in loadable if (found := analysis.feature_importance(subject, trial))}
     terms = {t.name: analysis.coefficients(subject, t) for t in loadable if t.model == "linear"}
-    shown = describe(storage, [subject.trial])[0]
+    shown = describe(objective, [subject.trial])[0]
     sections = [_models(subject, summary, leads), _search(subject), _training(subject, request), _predictions(subject)]
     sections += [_importance(subject, importances), *(_coefficients(subject, *item) for item in terms.items())]
     sections.append(Section(f"Parameters of {subject.trial.name}", "", table=_parameters(subject)))
     answer = _answer(subject, leads, shown)
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    folds = storage.sweep.spec.validation.describe(storage.sweep.n_folds)
+    folds = sweep.spec.validation.describe(sweep.n_folds)
     facts = f"Target {summary['target']}; {summary['task']}; {summary['rows']:,} rows; {folds}."
     page = templates.get_template("page.html").render(
         name=name,
@@ -97,8 +100,8 @@ def _answer(subject: ReportData, leads: dict[str, Interval], shown: Document) ->
         use += "." if result.estimate.reason else ", as a 95% interval."
     if result.test:
         use += f" On the test rows it scored {spell_interval(result.test.model_dump())}."
-    if result.ensemble.why_no_labels:
-        use += f" It gives probabilities only: {result.ensemble.why_no_labels}."
+    if from_stored(result.ensemble).why_no_labels:
+        use += f" It gives probabilities only: {from_stored(result.ensemble).why_no_labels}."
 
     first = subject.leaders[0]
     best = f"The best single model is {first.model} ({first.name}: {number(first.score)})."
@@ -140,7 +143,7 @@ def _models(subject: ReportData, summary: Document, leads: dict[str, Interval]) 
     ]
     rows = [header]
     members = subject.result.ensemble.members
-    for trial, found in zip(subject.leaders, describe(subject.storage, subject.leaders), strict=True):
+    for trial, found in zip(subject.leaders, describe(subject.objective, subject.leaders), strict=True):
         model = totals[trial.model]
         weight = sum(w for member, w in members.items() if subject.storage.trials[member].model == trial.model)
         rows.append(
@@ -179,7 +182,7 @@ def _training(subject: ReportData, request: Request) -> Section:
     drawn, metric, trials = [], subject.scorer.name, subject.storage.ranked(subject.trial.model)
     for trial in subject.leaders:
         curves = {
-            name: curve for name, curve in sorted(subject.files.predictions(trial).items()) if name.endswith("_loss")
+            name: curve for name, curve in sorted(subject.stored.predictions(trial).items()) if name.endswith("_loss")
         }
         if any(len(curve) > 1 for curve in curves.values()):
             step = "round" if trial.model in ("lightgbm", "xgboost", "gbdt") else "epoch"
@@ -248,7 +251,7 @@ def _coefficients(subject: ReportData, name: str, terms: dict[str, Any]) -> Sect
     trial = next(trial for trial in subject.leaders if trial.name == name)
     labels = subject.schema.labels
     outputs = list(labels[-1:] if len(labels) == 2 else labels[:10]) or ["coefficient"]
-    label = pipeline.read_label(subject.files.checkpoint(trial))
+    label = pipeline.read_label(subject.stored.checkpoint(trial))
     logged = subject.schema.transform != "none" or label.transform != "none"
     unit = "the log of the target" if logged else "the target"
     note = "Of the refitted model" if label.refitted else "The mean over the folds"

@@ -8,16 +8,14 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hpo.errors import InputError
 from hpo.processes.child import Child, DiedError, spawn
-from hpo.tabular.trial import Job, Outcome
-from trainers.devices import TRIALS_PER_GPU
+from trainers.devices import TRIALS_PER_GPU, count_gpus, why_unusable
 
-_OWN_CARD = "cuda:0"  # what a process calls the only card that it sees
+OWN_CARD = "cuda:0"  # what a process calls the only card that it sees
 
 
 def has_driver() -> bool:
@@ -26,6 +24,7 @@ def has_driver() -> bool:
 
 
 def warn(message: str) -> None:
+    """Print a message to stderr."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -37,37 +36,14 @@ class Card:
 
     @property
     def device(self) -> str:
+        """Its name in PyTorch."""
         return f"cuda:{self.index}"
 
-    def start(self, n_lanes: int) -> list["CardLane"]:
+    def start(self, n_lanes: int) -> list[Child]:
         """Start a process that sees this card alone."""
         allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
         name = str(self.index) if allowed is None else allowed.split(",")[self.index].strip()  # a number or a UUID
-        return [CardLane(child, self) for child in spawn(n_lanes, visible_gpus=name)]
-
-
-class CardLane(Child):
-    """A lane of a card's process. That process knows its card as `cuda:0`, so jobs and outcomes are translated."""
-
-    def __init__(self, child: Child, card: Card) -> None:
-        super().__init__(child.connection, child.process)
-        self._card = card
-        self.n_trials = 0  # that have started here
-
-    def call(self, function: str, *arguments: object) -> None:
-        translated = []
-        for argument in arguments:
-            if isinstance(argument, Job) and argument.device == self._card.device:
-                self.n_trials += 1
-                argument = replace(argument, device=_OWN_CARD)
-            translated.append(argument)
-        super().call(function, *translated)
-
-    def result(self) -> Any:
-        answer = super().result()
-        if isinstance(answer, Outcome) and answer.device == _OWN_CARD:
-            return replace(answer, device=self._card.device)
-        return answer
+        return spawn(n_lanes, visible_gpus=name)
 
 
 class CardSearch:
@@ -75,13 +51,13 @@ class CardSearch:
 
     def __init__(self) -> None:
         self._counter = spawn()[0]
-        self._counter.call("trainers.devices:count_gpus")
-        self._lanes: dict[Card, list[CardLane]] = {}
+        self._counter.call(count_gpus)
+        self._lanes: dict[Card, list[Child]] = {}
         self._try(Card(0))  # most machines have one card, and its process need not wait for the count
 
     def _try(self, card: Card) -> None:
         self._lanes[card] = card.start(TRIALS_PER_GPU)
-        self._lanes[card][0].call("trainers.devices:why_unusable", _OWN_CARD)
+        self._lanes[card][0].call(why_unusable, OWN_CARD)
 
     def _why_unusable(self, card: Card) -> str | None:
         try:
@@ -90,7 +66,7 @@ class CardSearch:
             return str(error)
         return reason
 
-    def finish(self, say: Callable[[str], None], *, required: bool) -> dict[Card, list[CardLane]]:
+    def finish(self, say: Callable[[str], None], *, required: bool) -> dict[Card, list[Child]]:
         """Return the usable cards, whose processes are now the caller's to end.
 
         The others are reported through `say`. If cards are `required`, an unusable one is an error, and so is none.
@@ -127,6 +103,7 @@ class CardSearch:
 
 
 def main() -> None:
+    """Try each card, and exit with an error unless all of them work."""
     with closing(CardSearch()) as search:
         try:
             usable = search.finish(warn, required=True)

@@ -1,11 +1,13 @@
 """Open both stores for a command that writes to them. A wrong address is refused now; a later outage is waited out."""
 
-import pkgutil
+from collections.abc import Callable
+from functools import partial
 
 from hpo.processes.child import Child
 from hpo.settings import Settings, sqlite_path
 from hpo.storage import relocation, sqlite_files
 from hpo.storage.database import Database, read_only_error
+from hpo.tracking import calls
 
 
 def connect(settings: Settings, publisher: Child | None = None) -> Database:
@@ -14,7 +16,7 @@ def connect(settings: Settings, publisher: Child | None = None) -> Database:
         raise read_only_error(settings.home)
     path = sqlite_path(settings.tracking)
     if path is None:
-        _run_check(publisher, "check_tracking", settings)
+        _run_check(partial(calls.check_tracking, settings), publisher)
     elif sqlite_files.is_read_only(path):
         raise read_only_error(path)
     else:
@@ -25,15 +27,14 @@ def connect(settings: Settings, publisher: Child | None = None) -> Database:
 def check_artifacts(settings: Settings, name: str, publisher: Child | None = None, *, for_other_machines: bool) -> None:
     """Raise unless a tracking server can take this sweep's files and give them back."""
     if settings.tracking_server:
-        _run_check(publisher, "check_artifacts", settings, name, for_other_machines)
+        _run_check(partial(calls.check_artifacts, settings, name, for_other_machines), publisher)
 
 
-def _run_check(publisher: Child | None, name: str, *arguments: object) -> None:
-    function = f"hpo.tracking.checks:{name}"
+def _run_check(check: Callable[[], None], publisher: Child | None) -> None:
     if publisher is None:
-        pkgutil.resolve_name(function)(*arguments)
+        check()
         return
     if publisher.busy:
         publisher.result()  # it is still importing MLflow
-    publisher.call(function, *arguments)
+    publisher.call(check)
     publisher.result()

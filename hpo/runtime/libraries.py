@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import distributions
-from importlib.util import find_spec
 
 from hpo import __version__
-from trainers import find_family
 
 _RECORDED = ("numpy", "torch", "lightgbm", "xgboost", "scikit-learn", "optuna", "mlflow")
 
@@ -29,12 +27,3 @@ def version_differences(recorded: Mapping[str, str]) -> list[str]:
         for name, version in recorded.items()
         if name in here and here[name].partition("+")[0] != version.partition("+")[0]
     ]
-
-
-def missing_library(family_key: str) -> str | None:
-    """Return a package that a model family imports and this machine lacks. Nothing is imported to find out."""
-    for module in find_family(family_key).modules:
-        package = "torch" if module.startswith("trainers.mlp") else module.partition(".")[0]
-        if find_spec(package) is None:
-            return package
-    return None

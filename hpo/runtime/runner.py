@@ -1,260 +1,252 @@
-"""A worker's part in one sweep: claiming and recording trials, recovering others', and concluding."""
+"""A worker's part in one sweep: claim and record trials, recover those of dead workers, and finalize."""
 
 import math
 import shutil
 import time
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
 
-from hpo.runtime.libraries import missing_library
-from hpo.runtime.pool import Claim, ProcessPool, Slot
-from hpo.search.scheduler import Scheduler
-from hpo.search.searcher import Proposal, trial_seed
-from hpo.storage.folder import Files
-from hpo.storage.records import Lease, Record, Trial
-from hpo.storage.sweep_storage import SweepStorage
-from hpo.tabular.finalize import finalize
-from hpo.tabular.trial import Job, Outcome
+from hpo.runtime import lifecycle
+from hpo.runtime.lifecycle import Phase
+from hpo.runtime.objective import Objective
+from hpo.runtime.pool import ProcessPool
+from hpo.runtime.slots import Assignment, Slot
+from hpo.runtime.trial import Job
+from hpo.search.scheduler import Decision, Scheduler, TimeLeft
+from hpo.search.searcher import trial_seed
+from hpo.storage.records import Lease
+from hpo.storage.trial_writer import TrialWriter
+from hpo.storage.trials import Claim, Measurements, Outcome, Trial, fields_of
 
-_OVERRUN = 2.0  # a trial that should fit may take this many times its allowance before it is cut short
 _LOADING_SECONDS = 5  # beyond budget.trial_time, in case the trial had to import its library
+_EXIT_SECONDS = 0.6  # of any time budget, for the last uploads and the exit
+_UPLOAD_SHARE = 0.002  # of the budget, besides: longer sweeps end with larger checkpoints
+_MAX_UPLOAD_SECONDS = 2
+_LEASE = "concluding"  # the key of the document that names the worker that is finalizing
 
 
 class SweepRunner:
-    def __init__(self, storage: SweepStorage, worker: str, pool: ProcessPool) -> None:
-        self.storage = storage
-        self.files = Files(storage)
+    """Runs one sweep's trials in a worker's slots. Any number of workers may do so at once."""
+
+    def __init__(self, objective: Objective, worker: str, pool: ProcessPool) -> None:
+        self.objective = objective
+        self.storage = objective.storage
+        self.folder = objective.folder
+        self.seconds_served = 0.0
         self._worker = worker
         self._pool = pool
-        self._missing_libraries: dict[str, str | None] = {}  # by family
-        self._planner: Scheduler | None = None
-        self.seconds_served = 0.0
-
-    @property
-    def planner(self) -> Scheduler:
-        """The planner, up to date with the ledger. The first use fetches the table if this machine lacks it."""
-        if self._planner is None or self._planner.is_outdated:
-            self._planner = Scheduler(self.storage, self.files)
-        self._planner.observe()
-        return self._planner
+        self._writer = TrialWriter(self.storage)
+        self._scheduler: Scheduler | None = None
+        self._scheduled_for: object = None
 
     @property
     def is_current(self) -> bool:
-        """Whether the ledger's sweep is still this one, and has not been deleted or made anew."""
-        return self.storage.exists and self.storage.sweep.key == self.files.key
+        """Whether the sweep is still there, and has not been deleted or made anew."""
+        return self.storage.exists and self.storage.sweep.key == self.folder.key
 
     @property
-    def has_table(self) -> bool:
-        return self.files.table_folder.exists() or self.storage.runs is not None
-
-    @property
-    def refused(self) -> dict[str, str]:
-        """The models whose code this worker may not import, with their paths."""
-        return {
-            name: str(m.path)
-            for name, m in self.storage.sweep.spec.models.items()
-            if not self.files.trust.allows(m.path)
-        }
-
-    @property
-    def unloadable(self) -> dict[str, str]:
-        """The allowed models that cannot be loaded on this machine, each with the package that it lacks."""
-        spec = self.storage.sweep.spec
-        refused = self.refused
-        found = {}
-        for model, given in spec.models.items():
-            if model in refused:
-                continue
-            family = spec.family_key(model)
-            if family not in self._missing_libraries:
-                self.files.trust.require([given.path])  # which puts its folder on the import path
-                self._missing_libraries[family] = missing_library(family)
-            if package := self._missing_libraries[family]:
-                found[model] = package
-        return found
-
-    def _models_for(self, slot: Slot) -> set[str]:
-        """Return the models whose trials this slot may take now."""
-        planner = self.planner
-        pool = self._pool
-        skipped = {*self.refused, *self.unloadable}
-        wanted = set(pool.models or planner.studies) - skipped
-        studies = [study for study in planner.open_studies() if study.model in wanted]
-        models = {study.model for study in studies}
-        gaining = {study.model for study in studies if study.family.gains_from_gpu(planner.shape)}
-        if not slot.has_core:
-            return gaining
-        beside_a_gpu = slot.host.device == "cpu" and pool.device != "cpu"
-        return models - gaining if beside_a_gpu else models
-
-    def claim(self, slot: Slot) -> tuple[Claim, Job] | None:
-        """Start a trial in a free slot, if there is one for it to run."""
-        storage = self.storage
-        pool = self._pool
-        owner = self.files.owner
-        if not (self.is_current and pool.count_threads(slot, storage.sweep.n_rows) and self._models_for(slot)):
-            return None
-        with storage.locked():
-            if not self.is_current:
-                return None
-            planner = self.planner
-            now = time.time()
-            # Alone, a GPU's core must take every model. Beside CPU workers, it leaves them the rest.
-            devices = [other.device for other in storage.workers.values() if other.slots]
-            devices += [host.device for host in pool.hosts]
-            prefer_gpu = slot.host.device != "cpu" and "cpu" in devices
-            chosen = planner.choose(self._models_for(slot), prefer_gpu)
-            if chosen is None:
-                return None
-            study = planner.studies[chosen.model]
-            allowance = planner.allowance(chosen.model)
-            clock = storage.clock
-            if clock.seconds and not clock.deadline:
-                storage.put("clock", clock.model_copy(update={"deadline": storage.now() + clock.seconds}))
-            claim: dict[str, Any] = {"worker": self._worker, "owner": owner, "started": now}
-            if isinstance(chosen, Proposal):
-                record = Record(params=chosen.params, cost=chosen.cost, start=chosen.start, **claim)
-                trial_id = storage.add_trial(chosen.model, record, study.searched(chosen.params))
-            else:
-                storage.reset(chosen, "running", **claim)
-                trial_id = chosen.id
-        if trial_id not in storage.trials:
-            return None  # its study was deleted the moment that the lock was released
-        trial_time = planner.spec.budget.trial_time or math.inf
-        should_fit = chosen.cost * study.pace <= allowance
-        max_seconds = min(trial_time * 0.9, allowance * _OVERRUN if should_fit else allowance)
-        job = self._job(planner, storage.trials[trial_id], max_seconds, slot)
-        return Claim(storage.name, trial_id, now, now + trial_time + _LOADING_SECONDS), job
-
-    def _job(self, planner: Scheduler, trial: Trial, max_seconds: float, slot: Slot) -> Job:
-        study = planner.studies[trial.model]
-        return Job(
-            table=self.files.table_folder,
-            shape=planner.shape,
-            scorer=planner.scorer,
-            folder=self.files.trial_folder(trial.id),
-            family=planner.spec.family_key(trial.model),
-            params=study.completed(trial.params),
-            candidates=planner.candidates,
-            trust=self.files.trust,
-            seed=trial_seed(planner.spec.seed, trial.model, trial.number),
-            device=slot.host.device if study.family.gains_from_gpu(planner.shape) else "cpu",
-            n_threads=self._pool.count_threads(slot, self.storage.sweep.n_rows),
-            deadline=time.time() + planner.seconds_left(),
-            max_seconds=max_seconds,
-            limits=study.limits(trial.start),
-            sample_limit=study.sample_limit(trial.start),
-        )
-
-    def _holds(self, claim: Claim) -> Trial | None:
-        """The claimed trial, unless it was taken for dead meanwhile."""
-        trial = self.storage.trials.get(claim.trial_id)
-        mine = trial and trial.state == "running" and (trial.worker, trial.started) == (self._worker, claim.started)
-        return trial if mine else None
-
-    def record(self, claim: Claim, outcome: Outcome) -> None:
-        """Store how a claimed trial ended, unless it is no longer this worker's."""
-        if outcome.state == "waiting":
-            self.hand_back(claim)
-            return
-        storage = self.storage
-        with storage.locked():
-            trial = self._holds(claim)
-            if trial:
-                record = trial.model_copy(update=asdict(outcome) | {"ended": time.time()})
-                storage.finish(trial.id, outcome.state, record)
-                if outcome.fault in ("context", "death"):
-                    storage.retry(trial)
-        self.seconds_served += outcome.seconds
-        stored = storage.trials.get(claim.trial_id)
-        if trial is None and (stored is None or stored.state == "failed"):  # nothing stale may be published
-            shutil.rmtree(self.files.trial_folder(claim.trial_id), ignore_errors=True)
-
-    def hand_back(self, claim: Claim) -> None:
-        with self.storage.locked():
-            if trial := self._holds(claim):
-                self.storage.reset(trial, "waiting")
+    def phase(self) -> Phase:
+        """Where the sweep stands."""
+        return lifecycle.phase_of(self.folder)
 
     @property
     def claimed(self) -> list[int]:
         """The ids of the sweep's trials that are in this worker's slots."""
-        claims = (slot.claim for slot in self._pool.slots)
-        return [claim.trial_id for claim in claims if claim and claim.sweep == self.storage.name]
+        assignments = [slot.assignment for slot in self._pool.slots if slot.serves(self.storage.name)]
+        return [assignment.trial_id for assignment in assignments if assignment]
+
+    # Starting trials
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """The scheduler for the sweep's present settings. Its first use may fetch the objective's inputs."""
+        storage = self.storage
+        after_trial = storage.clock.after_trial
+        settings = (storage.sweep.digest, after_trial, set(storage.studies))
+        if self._scheduler is None or self._scheduled_for != settings:
+            objective = self.objective
+            plans = [plan for plan in objective.plans() if plan.model in storage.studies]
+            self._scheduler = Scheduler(storage.sweep.spec, objective.goals[0], plans, objective.weigh, after_trial)
+            self._scheduled_for = settings
+        return self._scheduler
+
+    def time_left(self) -> TimeLeft:
+        """Return the time left for trials. The rest is kept for the result, the last uploads and the exit."""
+        clock = self.storage.clock
+        if clock.seconds is None:
+            return TimeLeft()
+        upload_seconds = min(_UPLOAD_SHARE * clock.seconds, _MAX_UPLOAD_SECONDS)
+        reserve = _EXIT_SECONDS + upload_seconds + self.objective.finalize_seconds
+        until_deadline = clock.deadline - self.storage.now() if clock.deadline else clock.seconds
+        return TimeLeft(budget=clock.seconds, seconds=until_deadline - reserve)
+
+    def start_trial(self, slot: Slot) -> bool:
+        """Start a trial in a free slot. Return False if there is none for it to run."""
+        storage = self.storage
+        if not self._models_for(slot):  # known without the lock, which an idle worker should not keep taking
+            return False
+        owner = self.folder.owner
+        with storage.locked():
+            decision = self._decide(slot)
+            if decision is None:
+                return False
+            claim = Claim(worker=self._worker, owner=owner, started=time.time())
+            trial_id = self._store_claim(decision, claim)
+        if trial_id not in storage.trials:
+            return False  # its study was deleted the moment that the lock was released
+
+        trial_time = storage.sweep.spec.budget.trial_time or math.inf
+        overdue = claim.started + trial_time + _LOADING_SECONDS
+        job = self._job(storage.trials[trial_id], decision, slot)
+        slot.start(Assignment(storage.name, trial_id, claim.started, overdue), job)
+        return True
+
+    def _models_for(self, slot: Slot) -> set[str]:
+        """Return the models whose trials this slot may take now."""
+        pool = self._pool
+        if not self.is_current or not self.phase.takes_trials:
+            return set()
+        if pool.count_threads(slot, self.objective.resources) == 0:
+            return set()
+        scheduler = self.scheduler
+        models = set(scheduler.open_models(self.storage.trials, self.time_left()))
+        models -= self.objective.skipped_models().keys()
+        if pool.workload.models:
+            models &= set(pool.workload.models)
+        gpu_models = {model for model in models if scheduler.plans[model].gains_from_gpu}
+        if not slot.has_core:
+            return gpu_models
+        is_beside_a_gpu = slot.process.on_cpu and pool.device != "cpu"
+        return models - gpu_models if is_beside_a_gpu else models
+
+    def _decide(self, slot: Slot) -> Decision | None:
+        models = self._models_for(slot)
+        if not models:
+            return None
+        # Alone, a GPU's core must take every model. Beside CPU workers, it leaves them the rest.
+        devices = [worker.device for worker in self.storage.workers.values() if worker.slots]
+        devices += [process.device for process in self._pool.processes]
+        prefer_gpu = not slot.process.on_cpu and "cpu" in devices
+        return self.scheduler.choose(self.storage.trials, self.time_left(), models, prefer_gpu=prefer_gpu)
+
+    def _store_claim(self, decision: Decision, claim: Claim) -> int:
+        """Store the trial as running under this claim, and return its id."""
+        if self.phase is Phase.WAITING:
+            lifecycle.start_clock(self.storage)
+        configuration = decision.configuration
+        if isinstance(configuration, Trial):
+            self._writer.restart(configuration, claim)
+            return configuration.id
+        return self._writer.start(decision.plan.model, configuration, claim, decision.searched)
+
+    def _job(self, trial: Trial, decision: Decision, slot: Slot) -> Job:
+        return Job(
+            function=self.objective.trial_function(trial.model),
+            goals=self.objective.goals,
+            params=decision.plan.completed(trial.params),
+            folder=self.folder.trial_folder(trial.id),
+            seed=trial_seed(self.storage.sweep.spec.seed, trial.model, trial.number),
+            device=slot.process.device if decision.plan.gains_from_gpu else "cpu",
+            n_threads=self._pool.count_threads(slot, self.objective.resources),
+            deadline=time.time() + self.time_left().seconds,
+            max_seconds=decision.max_seconds,
+            limits=decision.limits,
+        )
+
+    # Ending trials
+
+    def record(self, assignment: Assignment, outcome: Outcome) -> None:
+        """Store how a trial ended, unless it is no longer this worker's."""
+        if outcome.state == "waiting":
+            self.hand_back(assignment)
+            return
+        with self.storage.locked():
+            trial = self._still_claimed(assignment)
+            if trial:
+                record = replace(trial, ended=time.time(), **fields_of(Measurements, outcome))
+                self._writer.finish(trial, outcome.state, record)
+                if outcome.fault in ("context", "death"):
+                    self._writer.retry(trial)
+        self.seconds_served += outcome.seconds
+        if trial is None:
+            self._discard_files(assignment.trial_id)
+
+    def hand_back(self, assignment: Assignment) -> None:
+        """Let any worker run a trial again, unless it is no longer this worker's."""
+        with self.storage.locked():
+            if trial := self._still_claimed(assignment):
+                self._writer.hand_back(trial)
+
+    def _still_claimed(self, assignment: Assignment) -> Trial | None:
+        """Return the assigned trial, unless its worker was taken for dead meanwhile."""
+        trial = self.storage.trials.get(assignment.trial_id)
+        if trial is None or trial.state != "running":
+            return None
+        is_ours = trial.worker == self._worker and trial.started == assignment.started
+        return trial if is_ours else None
+
+    def _discard_files(self, trial_id: int) -> None:
+        """Remove what a trial wrote after it was given up, so that nothing stale is published."""
+        stored = self.storage.trials.get(trial_id)
+        if stored is None or stored.state == "failed":
+            shutil.rmtree(self.folder.trial_folder(trial_id), ignore_errors=True)
 
     def recover(self) -> None:
         """Deal with the trials of workers that died: those running, and those finished but not published."""
         storage = self.storage
-        if not self._others_trials():
+        if not self._trials_elsewhere():
             return
         with storage.locked():
-            for trial in storage.stale(self._others_trials()):
+            for trial in storage.stale(self._trials_elsewhere()):
                 if trial.state == "failed":
-                    storage.adopt(trial, self.files.owner)
+                    self._writer.adopt(trial, self.folder.owner)
                     continue
-                storage.fail_and_retry(trial)
+                self._writer.fail_and_retry(trial)
                 if trial.finished:  # its files died with its worker
-                    storage.reopen()
+                    lifecycle.reopen(storage)
 
-    def _others_trials(self) -> list[Trial]:
+    def _trials_elsewhere(self) -> list[Trial]:
         """Return the trials that are running, or waiting for MLflow, anywhere but here."""
+        trials = self.storage.trials
         claimed = self.claimed
-        running = [trial for trial in self.storage.having("running") if trial.id not in claimed]
-        return running + [trial for trial in self.storage.unpublished() if not self.files.holds(trial)]
+        running = [trial for trial in trials.having("running") if trial.id not in claimed]
+        return running + [trial for trial in trials.unpublished() if not self.folder.holds(trial)]
 
-    @property
-    def settled(self) -> bool:
-        """No trial is running or will start, and every complete one's files can be had."""
-        if self._awaits_others:
+    # Ending the sweep
+
+    def is_out_of_trials(self) -> bool:
+        """Return whether no trial is running or will start, and every complete one's files can be had."""
+        if lifecycle.has_trials_in_flight(self.folder):
             return False
-        planner = self.planner
-        if not (studies := planner.open_studies()):
+        if not self.phase.takes_trials:
             return True
-        return (
-            planner.seconds_left() < 1.5
-            and self.storage.count("complete") > 0
-            and planner.choose([s.model for s in studies], False) is None
-        )
+        scheduler = self.scheduler
+        return scheduler.choose(self.storage.trials, self.time_left(), scheduler.plans) is None
 
     def finalize(self, *, wait_for_others: bool) -> bool:
         """Store the result, unless a living worker is already at it. Return whether there is nothing left to do."""
         storage = self.storage
         clock = storage.clock
         result = None
-        if storage.count("complete") and not storage.result:
-            with storage.locked():
-                lease = storage.get("concluding", Lease)
-                if wait_for_others and lease and lease.worker != self._worker and lease.worker in storage.workers:
-                    return False
-                storage.put("concluding", Lease(worker=self._worker))
-            result = None if storage.result else finalize(storage, self.files)
+        if storage.trials.count("complete") and not storage.result:
+            if not self._take_lease(wait_for_others=wait_for_others):
+                return False
+            if not storage.result:
+                result = self.objective.finalize()
         if result is None and clock.concluded:
             return True
         with storage.locked():
             if not self.is_current or (result and not storage.has_members(result)):
-                return False  # something was deleted while the ensemble was being built
-            if result and not storage.result:
-                storage.put("result", result)
-            storage.put("concluding", None)
-            if storage.clock == clock:  # it was not submitted again meanwhile
-                storage.put("clock", clock.model_copy(update={"concluded": True}))
+                return False  # something was deleted while the result was being built
+            storage.put(_LEASE, None)
+            lifecycle.finish(storage, result, clock)
         return True
 
-    @property
-    def concluded(self) -> bool:
-        """A worker that kept to the deadline may have left other workers' last trials out."""
+    def _take_lease(self, *, wait_for_others: bool) -> bool:
         storage = self.storage
-        current = storage.result is not None or not storage.count("complete")
-        return storage.clock.concluded and current and not self._awaits_others
-
-    @property
-    def _awaits_others(self) -> bool:
-        """A trial is running, or its files are only on another machine, where they may yet be lost."""
-        return self.storage.count("running") > 0 or not all(map(self.files.holds, self.storage.unpublished()))
-
-    @property
-    def needs_publishing(self) -> bool:
-        """Whether this home can give MLflow something that it lacks."""
-        storage = self.storage
-        result = storage.result
-        runs_outdated = self.has_table and not storage.runs_are_current
-        return runs_outdated or bool(self.files.unpublished()) or bool(result and not result.published)
+        with storage.locked():
+            lease = storage.get(_LEASE, Lease)
+            is_taken = lease is not None and lease.worker != self._worker and lease.worker in storage.workers
+            if is_taken and wait_for_others:
+                return False
+            storage.put(_LEASE, Lease(worker=self._worker))
+        return True

@@ -5,229 +5,248 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from hpo import garbage
 from hpo.errors import HpoError, InputError
-from hpo.processes.child import DiedError
-from hpo.runtime.heartbeat import Heartbeat, Publishing, Troubles
+from hpo.runtime.heartbeat import Heartbeat
 from hpo.runtime.libraries import version_differences
-from hpo.runtime.pool import ProcessPool, Slot
+from hpo.runtime.lifecycle import Phase, mlflow_is_behind
+from hpo.runtime.objective import Objective, OpenObjective
+from hpo.runtime.pool import ProcessPool
+from hpo.runtime.publishing import Publishing
 from hpo.runtime.runner import SweepRunner
+from hpo.runtime.slots import Slot
+from hpo.runtime.troubles import Troubles
 from hpo.storage.database import Database, OutageError
+from hpo.storage.lookup import describe_missing
 from hpo.storage.sweep_storage import SweepStorage, sweep_names
-from hpo.tabular.trial import Outcome
-from hpo.tracking.summary import describe_missing
-from hpo.trust import NotAllowedError
+from hpo.storage.trials import Outcome
 
-_TICK = 0.5  # seconds between looks at the database when nothing happens
+_TICK_SECONDS = 0.5  # between looks at the database when nothing happens
 _LEAVING_SECONDS = 5  # for MLflow; Docker kills after 10
+_MAX_LEAD_SECONDS = 60  # by which a sweep counts as having been served less than another
 
 
 class Worker:
-    """Serves the sweep `only` until it is done, or else every sweep, for ever."""
+    """Serves the sweep `only` until it is finished, or else every sweep, for ever. `say` gets messages for people."""
 
-    def __init__(self, database: Database, pool: ProcessPool, only: str | None, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        pool: ProcessPool,
+        open_objective: OpenObjective,
+        only: str | None,
+        say: Callable[[str], None],
+    ) -> None:
         self.name = f"{socket.gethostname()[:40]}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-        self._database, self._pool, self._only, self._say = database, pool, only, say
-        self.runners: dict[str, SweepRunner] = {}
+        self.runners: dict[str, SweepRunner] = {}  # by sweep name
         self.leaving = False  # set from a signal handler
+        self._database = database
+        self._pool = pool
+        self._open_objective = open_objective
+        self._only = only
+        self._say = say
         self._troubles = Troubles(say)
         self._heartbeat = Heartbeat(self.name, pool, database.settings.heartbeat)
-        self._publishing = Publishing(database.settings, pool, self._troubles)
-        self._next_survey = 0.0
+        self._publishing = Publishing(database.settings, pool, open_objective, self._troubles)
+        self._next_survey = 0.0  # Unix time at which to look for new sweeps and dead workers
 
     @property
-    def storage(self) -> SweepStorage:
-        """That of the one sweep served."""
-        return self.runners[str(self._only)].storage
+    def objective(self) -> Objective:
+        """The objective of the sweep `only`."""
+        return self.runners[str(self._only)].objective
 
     def run(self, on_tick: Callable[[], None] = lambda: None, *, keeps_time: bool = False) -> None:
-        """With `keeps_time`, end at the sweep's deadline whatever other workers and MLflow are doing."""
+        """Work until done or told to leave, calling `on_tick` about twice a second.
+
+        With `keeps_time`, end at the sweep's deadline whatever other workers and MLflow are doing.
+        """
         garbage.resume()
         self._heartbeat.start()
         try:
             while not self.leaving:
                 try:
-                    done = self._tick(keeps_time)
-                    self._troubles.note("database", None)
+                    is_done = self._tick(keeps_time)
                 except OutageError as error:
-                    self._troubles.note("database", f"{error}. Waiting for it.")
-                    # Everyone's heartbeats are old now. They get time to come back before any is taken for dead.
-                    done, self._next_survey = False, time.time() + self._database.settings.grace
-                    time.sleep(_TICK)
-                if done:
-                    break
+                    self._wait_out(error)
+                else:
+                    self._troubles.clear("database")
+                    if is_done:
+                        break
                 on_tick()
-                self._pool.wait(_TICK)
+                self._pool.wait(_TICK_SECONDS)
         finally:
             self._leave()
 
+    def _wait_out(self, error: OutageError) -> None:
+        self._troubles.report("database", f"{error}. Waiting for it.")
+        # Everyone's heartbeats are old now. They get time to come back before any is taken for dead.
+        self._next_survey = time.time() + self._database.settings.grace
+        time.sleep(_TICK_SECONDS)
+
     def _tick(self, keeps_time: bool) -> bool:
+        """Do whatever can be done now. Return whether the worker's job is over."""
         for slot in self._pool.slots:
             self._collect(slot)
         surveying = time.time() > self._next_survey
         if surveying:
             self._next_survey = time.time() + self._database.settings.heartbeat
-        self._find_duties(surveying)
-        unfinished = []
-        for name, runner in self.runners.items():
-            try:
-                if surveying:
-                    self._check_models(runner)
-                    runner.recover()
-                if not self._wind_up(runner, keeps_time):
-                    unfinished.append(runner)
-                self._troubles.note(name, None)
-            except HpoError as error:  # its files cannot be fetched just now
-                waiting_is_no_use = self._only and isinstance(error, InputError)
-                if keeps_time or waiting_is_no_use or isinstance(error, OutageError):
-                    raise
-                self._troubles.note(name, f"{error}. Trying again.")
-                unfinished.append(runner)
-        ready = [runner for runner in unfinished if runner.is_current and runner.has_table]
-        self._dispatch([runner for runner in ready if runner.storage.name not in self._troubles])
-        self._publishing.advance(self.runners.values())
-        self._heartbeat.hold(self.runners.values(), unfinished)
-        if not self._only or unfinished:
+        self._refresh_sweeps(surveying)
+        self._open_new_sweeps(surveying)
+
+        runners = list(self.runners.values())
+        unfinished = [runner for runner in runners if not self._tend(runner, surveying, keeps_time)]
+        self._fill_slots([runner for runner in unfinished if self._can_serve(runner)])
+        self._publishing.advance(runners)
+        self._heartbeat.hold(runners, unfinished)
+
+        if self._only is None or unfinished:
             return False
-        if not self.runners[self._only].needs_publishing:
+        if not mlflow_is_behind(self.objective.folder):
             return True
         if self._publishing.refusal and not keeps_time:
             raise self._publishing.refusal
         return keeps_time and self._publishing.hopeless
 
-    def _find_duties(self, surveying: bool) -> None:
-        """Update the sweeps being served. Concluded ones are read only in a survey, to cost an idle worker little."""
+    # Which sweeps there are
+
+    def _refresh_sweeps(self, surveying: bool) -> None:
+        """Read what has changed. A sweep with its result is read only in a survey, so an idle worker costs little."""
         for name, runner in list(self.runners.items()):
             try:
-                if surveying or not runner.is_current or not runner.concluded:
+                if surveying or not runner.is_current or not runner.phase.has_result:
                     runner.storage.refresh()
                 if not runner.is_current:
                     self._abandon(self.runners.pop(name))
-            except InputError:  # it can no longer be read; opening it again, below, says why
+            except InputError:  # it can no longer be read; opening it again says why
                 self.runners.pop(name, None)
-        names = [self._only] if self._only else []
-        if surveying and not self._only:
+
+    def _open_new_sweeps(self, surveying: bool) -> None:
+        names = []
+        if self._only:
+            names = [self._only]
+        elif surveying:
             names = sweep_names(self._database)
         for name in names:
+            if name in self.runners:
+                continue
             try:
-                if name not in self.runners:
-                    self.runners[name] = SweepRunner(SweepStorage.open(self._database, name), self.name, self._pool)
+                objective = self._open_objective(SweepStorage.open(self._database, name))
+                self.runners[name] = SweepRunner(objective, self.name, self._pool)
             except InputError as error:
                 if self._only:
                     raise
-                self._troubles.note(name, str(error))
+                self._troubles.report(name, str(error))
 
     def _abandon(self, runner: SweepRunner) -> None:
-        """Drop the trials of a sweep that has been deleted, and this machine's copy of its table."""
+        """Drop the trials of a sweep that has been deleted, and this machine's copy of its inputs."""
         self._interrupt(runner, hand_back=True)
-        shutil.rmtree(runner.files.root, ignore_errors=True)
+        shutil.rmtree(runner.folder.root, ignore_errors=True)
 
-    def _collect(self, slot: Slot) -> None:
-        if slot.child.ready:
-            try:
-                answer = slot.child.result()
-                if slot.claim:
-                    self._settle(slot, answer)
-            except DiedError as error:
-                slot.host.restart(Outcome("failed", str(error), fault="death"))
-            except HpoError:
-                if slot.claim:  # a library that fails to load ahead of time will fail its trials instead
-                    raise
-        elif slot.claim and not slot.outcome and time.time() > slot.claim.overdue:
-            slot.outcome = Outcome("failed", "it ran past budget.trial_time", seconds=time.time() - slot.claim.started)
-            slot.host.restart(Outcome("waiting"))
-        if slot.claim and slot.outcome:
-            if runner := self.runners.get(slot.claim.sweep):
-                runner.record(slot.claim, slot.outcome)
-            slot.clear()
+    # One sweep
 
-    def _settle(self, slot: Slot, outcome: Outcome) -> None:
-        host = slot.host
-        slot.outcome = host.relieve(slot, outcome) if outcome.fault == "memory" else outcome
-        if slot.outcome.state == "waiting":
-            self._say(f"{host.device} ran out of memory. It now runs at most {host.limit} trials at once.")
-        elif outcome.fault == "context":  # nothing tells which of the card's trials broke it
-            self._say(f"{host.device} failed, and its process starts again: {outcome.reason.splitlines()[0]}")
-            host.restart(outcome)
+    def _tend(self, runner: SweepRunner, surveying: bool, keeps_time: bool) -> bool:
+        """Move a sweep on through its phases. Return whether it has its result."""
+        name = runner.storage.name
+        try:
+            if surveying:
+                self._check_models(runner)
+                runner.recover()
+            has_result = self._finalize_if_over(runner, keeps_time)
+        except HpoError as error:  # its files cannot be fetched just now
+            waiting_is_no_use = self._only and isinstance(error, InputError)
+            if keeps_time or waiting_is_no_use or isinstance(error, OutageError):
+                raise
+            self._troubles.report(name, f"{error}. Trying again.")
+            return False
+        self._troubles.clear(name)
+        return has_result
 
     def _check_models(self, runner: SweepRunner) -> None:
         """Say which of a sweep's models this worker cannot serve. Raise if it has nothing else to do."""
-        if not self._pool.hosts or runner.concluded:
+        if not self._pool.processes or runner.phase.has_result:
             return
         storage = runner.storage
-        problems = [
-            f"{model} needs {package}, which is not installed here." for model, package in runner.unloadable.items()
-        ]
-        try:
-            runner.files.trust.require(runner.refused.values())
-        except NotAllowedError as error:
-            problems.append(str(error))
-        n_skipped = len(runner.unloadable) + len(runner.refused)
-        if self._only and n_skipped == len(storage.sweep.spec.models):
-            raise InputError(" ".join(problems))
-        for problem in problems:
-            self._troubles.tell_once(f"{storage.name}: {problem} This worker skips those trials.")
-        if differences := version_differences(storage.sweep.versions):
-            self._troubles.tell_once(
-                f"{storage.name}: this worker has other library versions: {', '.join(differences)}."
-            )
-        if storage.missing_studies:
-            self._troubles.tell_once(f"{storage.name}: {describe_missing(storage)}")
+        skipped = runner.objective.skipped_models()
+        reasons = list(dict.fromkeys(skipped.values()))
+        if self._only and len(skipped) == len(storage.sweep.spec.models):
+            raise InputError(" ".join(reasons))
 
-    def _wind_up(self, runner: SweepRunner, keeps_time: bool) -> bool:
-        """End the sweep's trials if it is over, and conclude it. Return whether that is done."""
-        storage = runner.storage
-        clock = storage.clock
-        if runner.concluded:
+        messages = [f"{reason} This worker skips those trials." for reason in reasons]
+        if differences := version_differences(storage.sweep.versions):
+            messages.append(f"this worker has other library versions: {', '.join(differences)}.")
+        if storage.missing_studies:
+            messages.append(describe_missing(storage.missing_studies))
+        for message in messages:
+            self._troubles.tell_once(f"{storage.name}: {message}")
+
+    def _finalize_if_over(self, runner: SweepRunner, keeps_time: bool) -> bool:
+        """End the sweep's trials if it is over, and store its result. Return whether that is done."""
+        phase = runner.phase
+        if phase.has_result:
             return True
-        # A trial shrinks to meet the deadline. One that still misses it is waited for only if it is the sole hope.
-        late = bool(clock.deadline and storage.now() > clock.deadline and storage.count("complete"))
-        if clock.stopped or late:
-            self._interrupt(runner, hand_back=not late)
-        if not runner.has_table:
+        if not phase.takes_trials:
+            self._interrupt(runner, hand_back=phase is Phase.STOPPING)
+        if not runner.folder.can_get_inputs:
             return False
-        if late and keeps_time:
-            return clock.concluded or runner.finalize(wait_for_others=False)
-        return runner.settled and runner.finalize(wait_for_others=True)
+        if phase is Phase.OVERDUE and keeps_time:
+            return runner.storage.clock.concluded or runner.finalize(wait_for_others=False)
+        return runner.is_out_of_trials() and runner.finalize(wait_for_others=True)
+
+    def _can_serve(self, runner: SweepRunner) -> bool:
+        return runner.is_current and runner.folder.can_get_inputs and runner.storage.name not in self._troubles
+
+    # The slots
+
+    def _collect(self, slot: Slot) -> None:
+        """Store the outcome of a slot's trial, if it has one."""
+        slot.poll(self._say)
+        if slot.assignment and slot.outcome:
+            if runner := self.runners.get(slot.assignment.sweep):
+                runner.record(slot.assignment, slot.outcome)
+            slot.clear()
 
     def _interrupt(self, runner: SweepRunner, *, hand_back: bool) -> None:
+        """End a sweep's trials here. They wait for another worker if `hand_back`, and are otherwise pruned."""
         for slot in self._pool.slots:
-            if slot.claim and slot.claim.sweep == runner.storage.name:
-                if slot.child.busy and self.leaving:
-                    slot.host.kill()
-                elif slot.child.busy:
-                    slot.host.restart(Outcome("waiting"))
-                if hand_back:
-                    runner.hand_back(slot.claim)
-                else:
-                    outcome = Outcome("pruned", "it missed the deadline", seconds=time.time() - slot.claim.started)
-                    runner.record(slot.claim, outcome)
-                slot.clear()
+            assignment = slot.assignment
+            if assignment is None or assignment.sweep != runner.storage.name:
+                continue
+            if slot.child.busy and self.leaving:
+                slot.process.kill()
+            elif slot.child.busy:
+                slot.process.restart(Outcome("waiting"))
+            if hand_back:
+                runner.hand_back(assignment)
+            else:
+                outcome = Outcome("pruned", reason="it missed the deadline", seconds=assignment.seconds)
+                runner.record(assignment, outcome)
+            slot.clear()
 
-    def _dispatch(self, runners: list[SweepRunner]) -> None:
-        """Each free slot goes to the sweep that has had least of this worker."""
+    def _fill_slots(self, runners: Sequence[SweepRunner]) -> None:
+        """Give each free slot to the sweep that has had least of this worker."""
         slots = self._pool.slots
 
-        def served(runner: SweepRunner) -> tuple[int, float]:
-            return sum(bool(s.claim and s.claim.sweep == runner.storage.name) for s in slots), runner.seconds_served
+        def share_so_far(runner: SweepRunner) -> tuple[int, float]:
+            n_slots = sum(slot.serves(runner.storage.name) for slot in slots)
+            return n_slots, runner.seconds_served
 
-        hopeful: dict[tuple[bool, bool], list[SweepRunner]] = {}  # by the kind of slot
+        # A sweep that has nothing for one slot is not asked again for others of the same kind.
+        candidates_by_kind: dict[tuple[bool, bool], list[SweepRunner]] = {}
         for slot in slots:
-            left = hopeful.setdefault((slot.host.device == "cpu", slot.has_core), list(runners))
-            while left and slot.free:
-                runner = min(left, key=served)
-                if claimed := runner.claim(slot):
-                    slot.claim, slot.alone = claimed[0], slot.host.limit == 1
-                    slot.child.call("hpo.tabular.trial:run_trial", claimed[1])
-                else:
-                    left.remove(runner)
-        # A sweep that joins late starts level with the others, rather than owning the worker until it catches up.
-        most = max((runner.seconds_served for runner in runners), default=0)
+            kind = (slot.process.on_cpu, slot.has_core)
+            candidates = candidates_by_kind.setdefault(kind, list(runners))
+            while candidates and slot.free:
+                runner = min(candidates, key=share_so_far)
+                if not runner.start_trial(slot):
+                    candidates.remove(runner)
+
+        # A sweep that joins late starts nearly level, rather than owning the worker until it catches up.
+        most_served = max((runner.seconds_served for runner in runners), default=0)
         for runner in runners:
-            runner.seconds_served = max(runner.seconds_served, most - 60)
+            runner.seconds_served = max(runner.seconds_served, most_served - _MAX_LEAD_SECONDS)
 
     def _leave(self) -> None:
         """Record what finished, hand back what did not, and give MLflow a few seconds for the rest."""
@@ -248,15 +267,3 @@ class Worker:
                 if self.name in runner.storage.refresh().workers:
                     runner.storage.sign_off(self.name)
         self._heartbeat.stop()
-
-
-def stop_sweep(database: Database, name: str, say: Callable[[str], None]) -> SweepStorage:
-    """Have every worker hand back its trials, and wait for the result."""
-    storage = SweepStorage.open(database, name)
-    with storage.locked():
-        if storage.result_lost_members:
-            storage.reopen()
-        storage.put("clock", storage.clock.model_copy(update={"stopped": True}))
-    with ProcessPool(0, "cpu", [], database.settings.trust) as pool:  # in case no worker is left to conclude it
-        Worker(database, pool, name, say).run(keeps_time=True)
-    return storage.refresh()

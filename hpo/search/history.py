@@ -119,14 +119,8 @@ class History:
     def is_broken(self) -> bool:
         """Whether its latest trials all raised errors, so that more of them would only waste the budget."""
         limit = _MAX_LATER_FAILURES if self.leaders else _MAX_FIRST_FAILURES
-        n_failures = 0
-        for trial in filter(self._is_evidence, reversed(self.finished)):
-            if trial.state != "failed":
-                return False
-            n_failures += 1
-            if n_failures == limit:
-                return True
-        return False
+        latest = list(itertools.islice(filter(self._is_evidence, reversed(self.finished)), limit))
+        return len(latest) == limit and all(trial.state == "failed" for trial in latest)
 
     def _is_evidence(self, trial: Trial) -> bool:
         """Return whether how a trial ended says anything about whether the study works now."""

@@ -1,6 +1,6 @@
 """Prune a trial that is clearly behind its study's leaders at the same stage.
 
-Each rule takes a study's complete trials, best first. For each stage, it returns the loss above which a trial is pruned.
+Each rule takes a study's complete trials, best first. It returns, by stage, the loss above which a trial is pruned.
 """
 
 import math

@@ -42,7 +42,7 @@ class TimeLeft:
 class Decision:
     """The trial to run next."""
 
-    model: str
+    plan: StudyPlan
     configuration: Configuration  # a `Trial` if it is stored already, and waits to be run again
     searched: SearchedParams
     max_seconds: float
@@ -140,7 +140,7 @@ class Scheduler:
         max_seconds = allowance * _OVERRUN if should_fit else allowance
         trial_time = self._spec.budget.trial_time or math.inf
         return Decision(
-            model=searcher.plan.model,
+            plan=searcher.plan,
             configuration=configuration,
             searched=searcher.sampler.stored_form(configuration.params),
             max_seconds=min(max_seconds, trial_time * _SAFE_SHARE),

@@ -117,7 +117,9 @@ def finish(connection: sa.Connection, row: int, state: State, record: Record) ->
     if not connection.execute(sql(query), {"row": row, "state": _OPTUNA_STATES[state], "now": _timestamp()}).rowcount:
         return False
     if state == "complete":
-        query = "INSERT INTO trial_values (trial_id, objective, value, value_type) VALUES (:row, :goal, :value, 'FINITE')"
+        query = (
+            "INSERT INTO trial_values (trial_id, objective, value, value_type) VALUES (:row, :goal, :value, 'FINITE')"
+        )
         scores = [record.score, *record.other_scores]
         connection.execute(sql(query), [{"row": row, "goal": i, "value": score} for i, score in enumerate(scores)])
     stages = [

@@ -4,33 +4,46 @@ from collections import Counter
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from hpo.errors import InputError
-from hpo.storage.folder import Files, MissingFileError
-from hpo.storage.records import Result, Trial
-from hpo.storage.sweep_storage import SweepStorage
+from hpo.errors import InputError, MissingFileError
+from hpo.storage.lookup import describe_missing, find_trial
+from hpo.storage.records import Result, StoredEnsemble
+from hpo.storage.trials import Trial
 from hpo.tabular.results.blend import tune
 from hpo.tabular.results.ensemble import Ensemble
 from hpo.tabular.results.estimate import build_ensemble, interval
-from hpo.tracking.summary import describe_missing, find_trial
+from hpo.tabular.stored import StoredTable
 from trainers.monitor import Array
 
 if TYPE_CHECKING:
     from hpo.tabular.results.model import Model
 
-_MAX_CANDIDATES, _MAX_CUSTOM_CANDIDATES = 100, 3  # of each model
+_MAX_CANDIDATES = 100  # of each model
+_MAX_CANDIDATES_FOR_OWN_METRIC = 3  # a user's function may be slow
 
 
-def finalize(storage: SweepStorage, files: Files) -> Result:
+def to_stored(ensemble: Ensemble) -> StoredEnsemble:
+    """Return an ensemble in the form that the service stores."""
+    return StoredEnsemble.model_validate(ensemble.model_dump())
+
+
+def from_stored(ensemble: StoredEnsemble) -> Ensemble:
+    """Return the ensemble that `to_stored` was given."""
+    return Ensemble.model_validate(ensemble.model_dump())
+
+
+def build_result(stored: StoredTable) -> Result:
     """Build the ensemble of a sweep that has a complete trial. Trials that are only on another machine are left out."""
-    table = files.table
-    scorer = files.scorer
-    at_hand = [trial for trial in storage.ranked() if trial.run_id or files.holds(trial)]
+    storage = stored.storage
+    table = stored.table
+    scorer = stored.scorer
+    at_hand = [trial for trial in storage.ranked() if trial.run_id or stored.folder.holds(trial)]
     if not at_hand:
         raise InputError(f"No complete trial of {storage.name!r} has reached MLflow yet.")
-    n_of_each = _MAX_CUSTOM_CANDIDATES if scorer.custom else _MAX_CANDIDATES
+
+    n_of_each = _MAX_CANDIDATES_FOR_OWN_METRIC if scorer.custom else _MAX_CANDIDATES
     candidates: list[int] = []
     for model in storage.studies:
-        usable = (trial.id for trial in at_hand if trial.model == model and _has_files(files, trial))
+        usable = (trial.id for trial in at_hand if trial.model == model and _has_files(stored, trial))
         candidates += islice(usable, n_of_each)
     if not candidates:
         raise InputError(
@@ -38,57 +51,64 @@ def finalize(storage: SweepStorage, files: Files) -> Result:
             "or run more trials."
         )
 
-    def crossfit(trial: int) -> Array:
-        return files.predictions(storage.trials[trial])["crossfit"]
+    def crossfit(trial_id: int) -> Array:
+        return stored.predictions(storage.trials[trial_id])["crossfit"]
 
     ensemble, estimate = build_ensemble(scorer, table.validated_rows, candidates, crossfit, table.judged)
     test = None
     if len(table.test_y):
-        test = interval(scorer, table.test_rows, ensemble.decided(stored_blend(storage, files, ensemble, "test")))
+        test_predictions = ensemble.decided(stored_blend(stored, ensemble, "test"))
+        test = interval(scorer, table.test_rows, test_predictions)
     counts = Counter(trial.study for trial in at_hand)
-    return Result(n_complete=len(at_hand), counts=counts, ensemble=ensemble, estimate=estimate, test=test)
+    return Result(n_complete=len(at_hand), counts=counts, ensemble=to_stored(ensemble), estimate=estimate, test=test)
 
 
-def _has_files(files: Files, trial: Trial) -> bool:
+def _has_files(stored: StoredTable, trial: Trial) -> bool:
     """Return whether a trial can join an ensemble: neither `hpo gc` nor `mlflow gc` has removed its files."""
-    if trial.dropped or files.is_purged(trial):
+    if trial.dropped or stored.artifacts.is_purged(trial):
         return False
     try:
-        files.predictions_path(trial)
+        stored.predictions_path(trial)
     except MissingFileError:
         return False
     return True
 
 
-def stored_blend(storage: SweepStorage, files: Files, ensemble: Ensemble, name: str) -> Array:
-    """The members' `crossfit` or `test` predictions, combined."""
-    return ensemble.combine({trial: files.predictions(storage.trials[trial])[name] for trial in ensemble.members})
+def stored_blend(stored: StoredTable, ensemble: Ensemble, name: str) -> Array:
+    """Return the blend of the members' `crossfit` or `test` predictions."""
+    trials = stored.storage.trials
+    return ensemble.combine({member: stored.predictions(trials[member])[name] for member in ensemble.members})
 
 
-def choose_ensemble(storage: SweepStorage, files: Files, choice: str) -> Ensemble:
-    """Return the recipe of `ensemble`, `best`, a model's best trial, or the trial MODEL/NUMBER."""
+def choose_ensemble(stored: StoredTable, choice: str) -> Ensemble:
+    """Return the sweep's `ensemble`, or as an ensemble of one its `best` trial, a model's best, or MODEL/NUMBER."""
+    storage = stored.storage
     if choice == "ensemble":
         if storage.result_lost_members and storage.missing_studies:
             raise InputError(
-                f"The ensemble of {storage.name!r} is incomplete. {describe_missing(storage)} "
+                f"The ensemble of {storage.name!r} is incomplete. {describe_missing(storage.missing_studies)} "
                 f"`hpo stop {storage.name}` builds a new one from the other trials, and running the sweep again "
                 "replaces what is missing."
             )
-        find_trial(storage, "best")
-        return (storage.result or finalize(storage, files)).ensemble
+        find_trial(storage, "best")  # which raises if no trial is complete
+        result = storage.result or build_result(stored)
+        return from_stored(result.ensemble)
+
     trial = find_trial(storage, choice)
-    if storage.sweep.spec.task == "regression":
-        return Ensemble(members={trial.id: 1.0})
-    rows = files.table.validated_rows
-    return tune(files.scorer, {trial.id: 1.0}, rows, files.predictions(trial)["crossfit"])
+    members = {trial.id: 1.0}
+    if stored.sweep.spec.task == "regression":
+        return Ensemble(members=members)
+    return tune(stored.scorer, members, stored.table.validated_rows, stored.predictions(trial)["crossfit"])
 
 
-def open_model(storage: SweepStorage, files: Files, ensemble: Ensemble) -> "Model":
+def open_model(stored: StoredTable, ensemble: Ensemble) -> "Model":
+    """Return the model that predicts new rows with this ensemble."""
     from hpo.tabular.data.decoding import is_unicode
     from hpo.tabular.results.model import Model
 
-    schema = files.schema
-    encoding = storage.sweep.spec.data.encoding
+    schema = stored.schema
+    encoding = stored.sweep.spec.data.encoding
     if schema.in_format_1 and encoding and not is_unicode(encoding):  # that format kept it in the spec alone
         schema = schema.model_copy(update={"encoding": encoding})
-    return Model(schema, ensemble, {trial: files.checkpoint(storage.trials[trial]) for trial in ensemble.members})
+    trials = stored.storage.trials
+    return Model(schema, ensemble, {member: stored.checkpoint(trials[member]) for member in ensemble.members})

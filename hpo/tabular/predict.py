@@ -8,8 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpo.errors import InputError
-from hpo.storage.folder import Files
-from hpo.storage.sweep_storage import SweepStorage
 from hpo.tabular.data.drift import Drift
 from hpo.tabular.data.encoder import Encoder
 from hpo.tabular.data.header import match_name
@@ -17,9 +15,10 @@ from hpo.tabular.data.read import Reader
 from hpo.tabular.data.sheet import Sheet
 from hpo.tabular.data.write import check_output, write_table
 from hpo.tabular.finalize import choose_ensemble, open_model
+from hpo.tabular.imports import import_lean
 from hpo.tabular.results.model import Model
 from hpo.tabular.spec.types import Format
-from hpo.tabular.trial import import_lean
+from hpo.tabular.stored import StoredTable
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Written:
 
 
 def predict_file(
-    storage: SweepStorage,
+    stored: StoredTable,
     source: Path,
     out: Path,
     form: Format,
@@ -42,13 +41,12 @@ def predict_file(
     progress: Callable[[int], None],
 ) -> Written:
     """Write a prediction for each row of `source` to `out`. `progress` gets the number of rows done."""
-    data = storage.sweep.spec.data
-    files = Files(storage)
-    check_output(out, (source, data.path, data.test))
-    if proba and storage.sweep.spec.task == "regression":
-        raise InputError(f"--proba needs classes, and {storage.name!r} is a regression.")
-    model = open_model(storage, files, choose_ensemble(storage, files, choice))
-    import_lean(model.imports, files.trust)
+    spec = stored.sweep.spec
+    check_output(out, (source, spec.data.path, spec.data.test))
+    if proba and spec.task == "regression":
+        raise InputError(f"--proba needs classes, and {spec.name!r} is a regression.")
+    model = open_model(stored, choose_ensemble(stored, choice))
+    import_lean(model.imports, stored.folder.trust)
     reader = Reader(source, form, model.schema.expected)
     encoder = Encoder(model.schema, reader)
     n_rows = 0

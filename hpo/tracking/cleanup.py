@@ -8,16 +8,20 @@ from contextlib import suppress
 from hpo.errors import InputError
 from hpo.settings import ARTIFACTS, Settings
 from hpo.storage import artifacts, trial_rows
+from hpo.storage.artifact_store import ArtifactStore
 from hpo.storage.client import MlflowClient, MlflowException, checkpoint, connected, require_writable
 from hpo.storage.database import Database
-from hpo.storage.folder import Files
-from hpo.storage.records import KEY_PATTERN, Trial
+from hpo.storage.folder import SweepFolder
+from hpo.storage.layout import CHECKPOINT
+from hpo.storage.records import KEY_PATTERN
+from hpo.storage.studies import delete_from_optuna
 from hpo.storage.sweep_storage import SweepStorage
-from hpo.tabular.finalize import choose_ensemble
-from hpo.tabular.trial import CHECKPOINT
+from hpo.storage.trial_writer import TrialWriter
+from hpo.storage.trials import Trial
 from hpo.tracking import experiments
 from hpo.tracking.experiments import Experiment, Run
-from hpo.tracking.registry import RECIPE_TAG
+from hpo.tracking.objective import TrackedObjective
+from hpo.tracking.registry import ENSEMBLE_TAG
 
 
 def refuse_if_running(storage: SweepStorage) -> None:
@@ -26,12 +30,12 @@ def refuse_if_running(storage: SweepStorage) -> None:
         raise InputError(f"Workers are running {storage.name!r}. End it first with `hpo stop {storage.name}`.")
 
 
-def collect_garbage(storage: SweepStorage, n_leaders: int, *, dry_run: bool) -> tuple[int, int]:
+def collect_garbage(objective: TrackedObjective, n_leaders: int, *, dry_run: bool) -> tuple[int, int]:
     """Drop the checkpoints outside the ensemble and each model's leaders. Return their number and their bytes."""
+    storage = objective.storage
     refuse_if_running(storage)
-    files = Files(storage)
     result = storage.result
-    kept = set(choose_ensemble(storage, files, "ensemble").members)
+    kept = set(objective.choose_model("ensemble").members)
     for model in storage.studies:
         kept |= {trial.id for trial in storage.ranked(model)[:n_leaders]}
     spare = [trial for trial in storage.ranked() if trial.run_id and (trial.dropped or trial.id not in kept)]
@@ -49,11 +53,11 @@ def collect_garbage(storage: SweepStorage, n_leaders: int, *, dry_run: bool) -> 
                 refuse_if_running(storage)
                 if storage.result != result:
                     raise InputError(f"The ensemble of {storage.name!r} has just changed. Run `hpo gc` again.")
-                storage.drop(trial for trial in spare if trial.id in storage.trials)
+                TrialWriter(storage).drop(trial for trial in spare if trial.id in storage.trials)
             for repository, size in zip(repositories, sizes, strict=True):
                 if size:
                     repository.delete_artifacts(CHECKPOINT)
-            files.clear_fetched()
+            ArtifactStore(objective.folder).clear_fetched()
     return sum(size > 0 for size in sizes), sum(sizes)
 
 
@@ -67,7 +71,7 @@ def _trial_repositories(client: MlflowClient, storage: SweepStorage, trials: lis
 
 
 def open_for_deletion(settings: Settings, name: str) -> SweepStorage:
-    """Return the sweep of this name, or an empty ledger if only remains of one are left.
+    """Return the sweep of this name, or an empty view if only remains of one are left.
 
     A sweep in format 1 leaves remains when its first study is deleted in the dashboard.
     """
@@ -96,8 +100,8 @@ def delete_sweep(storage: SweepStorage) -> list[str]:
             registered += _delete_from_mlflow(client, storage, experiment, key)
     checkpoint(settings)
     for key in {*keys, *places}:
-        shutil.rmtree(Files(storage, key).root, ignore_errors=True)
-    storage.delete()
+        shutil.rmtree(SweepFolder(storage, key).root, ignore_errors=True)
+    delete_from_optuna(storage)
     return registered
 
 
@@ -123,7 +127,7 @@ def _places(client: MlflowClient, storage: SweepStorage, keys: set[str]) -> dict
         key = run.data.tags.get(experiments.RUN_KEY_TAG, "").partition("/")[0]
         if re.fullmatch(KEY_PATTERN, key):
             places[key] = client.get_experiment(run.info.experiment_id)
-    # A publisher may have been stopped after it uploaded the table, and before it recorded where.
+    # A publisher may have been stopped after it uploaded the inputs, and before it recorded where.
     for key in keys - places.keys():
         for experiment in _candidates(client, storage, key):
             if experiment.tags.get(experiments.OWNER_TAG) == key or any(experiments.all_runs(client, experiment, key)):
@@ -187,11 +191,11 @@ def _delete_from_mlflow(client: MlflowClient, storage: SweepStorage, experiment:
 def _model_ids(client: MlflowClient, experiment: Experiment, key: str, sweep_runs: list[str]) -> list[str]:
     """Return the ids of the sweep's logged models. A search leaves out deleted ones, which their run still lists."""
     try:
-        found = client.search_logged_models([experiment.experiment_id], f"tags.`{RECIPE_TAG}` LIKE '{key}/%'")
+        found = client.search_logged_models([experiment.experiment_id], f"tags.`{ENSEMBLE_TAG}` LIKE '{key}/%'")
     except MlflowException as error:
         if error.error_code != "ENDPOINT_NOT_FOUND":
             raise
-        return []  # a server older than MLflow 3 has none, and the table must still go
+        return []  # a server older than MLflow 3 has none, and the inputs must still go
     ids = {model.model_id for model in found}
     for run_id in sweep_runs:
         outputs = client.get_run(run_id).outputs

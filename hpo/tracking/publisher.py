@@ -6,69 +6,68 @@ sent again with its original timestamps, and a trial is linked to its run only o
 
 import json
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 
 from filelock import FileLock
 
 from hpo import garbage
-from hpo.errors import HpoError, InputError
+from hpo.errors import InputError
 from hpo.settings import Settings
 from hpo.storage.artifacts import log_text, repository
 from hpo.storage.client import MlflowClient, MlflowException, checkpoint, connected, database, mlflow
-from hpo.storage.folder import Files
-from hpo.storage.records import Result, Runs, Trial
+from hpo.storage.layout import CURVES
+from hpo.storage.records import Result, Runs
 from hpo.storage.sweep_storage import NoSweepError, SweepStorage
-from hpo.tabular.trial import CHECKPOINT, CURVES, PREDICTIONS
+from hpo.storage.trial_writer import TrialWriter
+from hpo.storage.trials import Trial
 from hpo.tracking import experiments, registry
 from hpo.tracking.experiments import Run
+from hpo.tracking.objective import OpenTracked, TrackedObjective
 from hpo.tracking.summary import answer, summarise
 from hpo.tracking.sweep_runs import as_params, as_tags, open_runs
 
 Metric = mlflow.entities.Metric
 _STATUS = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}  # MLflow has no status for pruned
 _SERVER_ERROR = 500
+_ATTEMPTED = "attempted"  # in a trial's folder, once a run may have been created for it
+_MAX_TAG_LENGTH = 1000
 
 
-def publish_all(settings: Settings, sweeps: Mapping[str, str]) -> dict[str, HpoError]:
-    """Publish several sweeps, given as keys by name. Return the errors by name, so that none holds up the others."""
-    errors = {}
-    for name, key in sweeps.items():
-        try:
-            publish(settings, name, key)
-        except NoSweepError:
-            pass  # it was deleted meanwhile
-        except HpoError as error:
-            errors[name] = error
-    return errors
-
-
-def publish(settings: Settings, name: str, key: str) -> None:
+def publish(settings: Settings, name: str, key: str, open_objective: OpenTracked) -> None:
     """Bring MLflow up to date with the sweep, and with the finished trials whose files this home holds."""
     with connected(settings) as client:
-        _publisher(client, settings, name, key).publish()
+        _publisher(client, settings, name, key, open_objective).publish()
 
 
 @lru_cache(maxsize=32)
-def _publisher(client: MlflowClient, settings: Settings, name: str, key: str) -> "Publisher":
-    return Publisher(client, SweepStorage(database(settings), name), key)
+def _publisher(
+    client: MlflowClient, settings: Settings, name: str, key: str, open_objective: OpenTracked
+) -> "Publisher":
+    storage = SweepStorage(database(settings), name).refresh()
+    _require_key(storage, key)
+    return Publisher(client, open_objective(storage))
+
+
+def _require_key(storage: SweepStorage, key: str) -> None:
+    if storage.sweep.key != key:
+        raise NoSweepError(f"The sweep {storage.name!r} has been deleted and made anew.")
 
 
 class Publisher:
     """Publishes one sweep, again and again as it goes on."""
 
-    def __init__(self, client: MlflowClient, storage: SweepStorage, key: str) -> None:
+    def __init__(self, client: MlflowClient, objective: TrackedObjective) -> None:
         self._client = client
-        self._storage = storage
-        self._key = key
-        self._files = Files(storage, key)
+        self._objective = objective
+        self._storage = objective.storage
+        self._folder = objective.folder
         self._verified: Runs | None = None  # these runs were last seen to exist, and not to be deleted
 
     def publish(self) -> None:
         """Send whatever MLflow lacks."""
-        if self._storage.refresh().sweep.key != self._key:
-            raise NoSweepError(f"The sweep {self._storage.name!r} has been deleted and made anew.")
+        _require_key(self._storage.refresh(), self._folder.key)
         try:
             self._publish()
         except MlflowException as error:
@@ -79,18 +78,20 @@ class Publisher:
 
     def _publish(self) -> None:
         storage = self._storage
-        if storage.runs is None and not self._files.table_folder.exists():
-            return  # the machine that has the table will do it
+        if not self._folder.can_get_inputs:
+            return  # the machine that has them will do it
         if storage.runs != self._verified or not storage.runs_are_current:
-            self._verified = open_runs(self._client, storage, self._files)
+            self._verified = open_runs(self._client, self._objective)
         garbage.resume()
-        with FileLock(self._files.root / "publish.lock"):
+        with FileLock(self._folder.root / "publish.lock"):
             storage.refresh()
-            for trial in self._files.unpublished():
+            for trial in self._folder.unpublished():
                 self._publish_trial(trial)
         result = storage.refresh().result
+        if result is None or result.published:
+            return
         # A member that has no run yet is in the hands of another publisher, which will come here after it.
-        if result and not result.published and all(storage.trials[member].run_id for member in result.ensemble.members):
+        if all(storage.trials[member].run_id for member in result.ensemble.members):
             self._publish_result(result)
 
     @property
@@ -104,10 +105,10 @@ class Publisher:
         runs = self._runs
         if runs.study_keys.get(trial.model) != trial.study:
             return  # its study is newer than these runs, and the next round opens its parent
-        folder = self._files.trial_folder(trial.id)
+        folder = self._folder.trial_folder(trial.id)
         folder.mkdir(parents=True, exist_ok=True)
-        attempted = (folder / "attempted").exists() or trial.state == "failed"  # perhaps by a worker that died
-        (folder / "attempted").touch()
+        attempted = (folder / _ATTEMPTED).exists() or trial.state == "failed"  # perhaps by a worker that died
+        (folder / _ATTEMPTED).touch()
         key = f"{trial.study}/{trial.number}"
         run = experiments.find_keyed_run(client, runs.experiment, key) if attempted else None
         if run is None:
@@ -121,12 +122,12 @@ class Publisher:
         with storage.locked():
             if storage.trials.get(trial.id) != trial:
                 return  # given up as lost meanwhile; its new owner finds this run and marks it failed
-            shown = {"mlflow_run": storage.database.settings.run_url(runs.experiment, run_id), "reason": trial.why}
-            storage.write(trial.id, trial.model_copy(update={"run_id": run_id}), shown)
-        self._files.release(trial)
+            url = storage.database.settings.run_url(runs.experiment, run_id)
+            TrialWriter(storage).link(trial, run_id, url)
+        self._folder.release(trial)
 
     def _fill_trial_run(self, run: Run, trial: Trial) -> None:
-        folder = self._files.trial_folder(trial.id)
+        folder = self._folder.trial_folder(trial.id)
         ended = _millis(trial.ended or trial.started)
         values = {
             "score": trial.score,
@@ -144,7 +145,7 @@ class Publisher:
             "state": trial.state,
             "device": trial.device,
             "worker": trial.worker,
-            "reason": trial.why[:1000],
+            "reason": trial.why[:_MAX_TAG_LENGTH],
             "number": str(trial.number),
             "shrunk": "true" if trial.shrunk else "",
         }
@@ -152,10 +153,17 @@ class Publisher:
         if trial.traceback:
             log_text(self._storage, run, trial.traceback, "traceback.txt")
         if trial.state == "complete":
-            files = repository(self._storage, run.info.artifact_uri)
-            files.log_artifacts(str(folder / CHECKPOINT), CHECKPOINT)
-            files.log_artifact(str(folder / PREDICTIONS))
+            self._upload(folder, run)
         self._client.set_terminated(run.info.run_id, _STATUS[trial.state], ended)
+
+    def _upload(self, folder: Path, run: Run) -> None:
+        """Send whatever a trial wrote, apart from the curves, which have become metrics."""
+        artifacts = repository(self._storage, run.info.artifact_uri)
+        for path in sorted(folder.iterdir()):
+            if path.is_dir():
+                artifacts.log_artifacts(str(path), path.name)
+            elif path.name not in (CURVES, _ATTEMPTED):
+                artifacts.log_artifact(str(path))
 
     def _publish_result(self, result: Result) -> None:
         client = self._client
@@ -174,11 +182,11 @@ class Publisher:
             for part, value in interval or ()
             if isinstance(value, float)
         ]
-        summary = summarise(storage)
+        summary = summarise(self._objective)
         client.log_batch(runs.sweep, points, tags=as_tags({"mlflow.note.content": answer(summary)}))
         # Logging copies the code that the model runs. Where that is absent or not allowed, `hpo export` does it later.
         with suppress(InputError), storage.database.exclusive(f"model {storage.name}"):
-            registry.log_model(client, storage, self._files, result.ensemble)
+            registry.log_model(client, self._objective, result.ensemble)
         for run_id in (runs.sweep, *parents.values()):
             client.set_terminated(run_id)
         log_text(storage, client.get_run(runs.sweep), json.dumps(summary, indent=2), "summary.json")

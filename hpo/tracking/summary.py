@@ -1,40 +1,78 @@
-"""Sweeps and trials as plain documents. `--json` prints these, and the tables are drawn from them."""
+"""Sweeps and trials as plain documents. `--json` prints these, and the terminal's tables are drawn from them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hpo.errors import InputError, hint
 from hpo.scores import spell_interval
-from hpo.storage.records import Trial
+from hpo.storage.lookup import describe_missing
 from hpo.storage.sweep_storage import SweepStorage
-from hpo.tabular.metrics import as_loss
-from hpo.tabular.verdict import judge
+from hpo.storage.trials import Trial
+from hpo.tracking.objective import TrackedObjective
 
 Document = dict[str, Any]
 
+_SHOWN_FIELDS = (
+    "model",
+    "number",
+    "state",
+    "score",
+    "params",
+    "run_id",
+    "fold_scores",
+    "train_score",
+    "seconds",
+    "device",
+    "peak_bytes",
+    "shrunk",
+)
 
-_SHOWN = ("model", "number", "state", "score", "params", "run_id", "fold_scores", "train_score", "seconds", "device",
-          "peak_bytes", "shrunk")  # fmt: skip
+
+def describe(objective: TrackedObjective, trials: Iterable[Trial]) -> list[Document]:
+    """Return the document that `hpo trials --json` prints for each of these trials."""
+    best = next(iter(objective.storage.ranked()), None)
+    documents = []
+    for trial in trials:
+        document = {name: getattr(trial, name) for name in _SHOWN_FIELDS}
+        document["reason"] = trial.why or None
+        document["fit"] = objective.judge(trial, best) if best else None
+        documents.append(document)
+    return documents
 
 
-def describe(storage: SweepStorage, trials: Sequence[Trial]) -> list[Document]:
-    sweep, best = storage.sweep, next(iter(storage.ranked()), None)
-    return [
-        {name: getattr(trial, name) for name in _SHOWN}
-        | {"reason": trial.why or None, "fit": best and judge(trial, best, sweep)}
-        for trial in trials
-    ]
-
-
-def list_trials(storage: SweepStorage, model: str | None = None) -> list[Trial]:
-    """Best first, then those without a score."""
-    return [t for t in (*storage.ranked(), *storage.having("running", "pruned", "failed")) if model in (None, t.model)]
+def summarise(objective: TrackedObjective) -> Document:
+    """Return the document that `hpo status --json` prints."""
+    storage = objective.storage
+    clock = storage.clock
+    result = storage.result
+    leaders = _describe_leaders(objective)
+    members = _members(storage)
+    seconds_left = None
+    if clock.deadline and not clock.stopped:
+        seconds_left = max(0.0, clock.deadline - storage.now())
+    return {
+        "sweep": storage.name,
+        "metric": storage.sweep.metric,
+        **objective.facts(),
+        "trials": _count_states(storage.trials.values()),
+        "best": next(iter(leaders.values()), None),
+        "estimate": result.estimate.model_dump() if result and result.estimate else None,
+        "test": result.test.model_dump() if result and result.test else None,
+        "ensemble": [{"trial": trial.name, "weight": weight} for trial, weight in members],
+        "models": _describe_models(storage, leaders, members),
+        "missing_studies": storage.missing_studies,
+        "budget": {"time": clock.seconds, "trials": storage.sweep.spec.budget.trials},
+        "seconds_left": seconds_left,
+        "stopped": clock.stopped,
+        "workers": _describe_workers(storage),
+    }
 
 
 def answer(summary: Document) -> str:
     """Say in a line or two what to expect of a sweep's model, and what the sweep has lost, if anything."""
-    lines = [_missing(summary["missing_studies"])] if summary["missing_studies"] else []
+    lines = []
+    if summary["missing_studies"]:
+        lines.append(describe_missing(summary["missing_studies"]))
     if summary["estimate"]:
         size = len(summary["ensemble"])
         model = f"the ensemble of {size} trials" if size > 1 else summary["ensemble"][0]["trial"]
@@ -44,91 +82,57 @@ def answer(summary: Document) -> str:
     return "\n".join(lines)
 
 
-def _count(trials: Sequence[Trial]) -> dict[str, int]:
+def _count_states(trials: Iterable[Trial]) -> dict[str, int]:
     counts = Counter(trial.state for trial in trials)
     return {state: counts[state] for state in ("complete", "pruned", "failed", "running")}
 
 
-def summarise(storage: SweepStorage) -> Document:
-    """Return the document that `hpo status --json` prints."""
-    sweep = storage.sweep
-    clock = storage.clock
-    result = storage.result
-    ranked = storage.ranked()
-    members = sorted(result.ensemble.members.items(), key=lambda member: -member[1]) if result else []
-    models: list[Document] = []
-    leaders = {found["model"]: found for found in describe(storage, list({t.model: t for t in ranked[::-1]}.values()))}
-    for model in storage.studies:
+def _members(storage: SweepStorage) -> list[tuple[Trial, float]]:
+    """Return the ensemble's trials with their weights, heaviest first."""
+    weights = storage.result.ensemble.members if storage.result else {}
+    heaviest_first = sorted(weights, key=lambda trial_id: -weights[trial_id])
+    return [(storage.trials[trial_id], weights[trial_id]) for trial_id in heaviest_first]
+
+
+def _describe_leaders(objective: TrackedObjective) -> dict[str, Document]:
+    """Return each model's best trial, by model. The best of all comes first."""
+    leaders: dict[str, Trial] = {}
+    for trial in objective.storage.ranked():
+        leaders.setdefault(trial.model, trial)
+    return dict(zip(leaders, describe(objective, leaders.values()), strict=True))
+
+
+def _describe_models(
+    storage: SweepStorage, leaders: dict[str, Document], members: Sequence[tuple[Trial, float]]
+) -> list[Document]:
+    """Return a row for each study: the best first, and last those with no complete trial."""
+    goal = storage.goal
+    with_score = [model for model in storage.studies if model in leaders]
+    with_score.sort(key=lambda model: goal.loss(leaders[model]["score"]))
+    without_score = [model for model in storage.studies if model not in leaders]
+    rows = []
+    for model in with_score + without_score:
         trials = [trial for trial in storage.trials.values() if trial.model == model]
-        models.append(
-            {
-                "model": model,
-                "trials": _count(trials),
-                "seconds": sum(trial.seconds for trial in trials),
-                "best": leaders.get(model),
-                "weight": sum(w for trial, w in members if storage.trials[trial].model == model) if result else None,
-            }
-        )
-    models.sort(key=lambda row: (not row["best"], as_loss(sweep.metric, row["best"]["score"]) if row["best"] else 0))
-    running = storage.having("running")
-    return {
-        "sweep": storage.name,
-        "task": sweep.spec.task,
-        "metric": sweep.metric,
-        "target": sweep.spec.data.target,
-        "rows": sweep.n_rows,
-        "baseline": sweep.baseline,
-        "data_hash": sweep.data_hash,
-        "trials": _count(list(storage.trials.values())),
-        "best": leaders[ranked[0].model] if ranked else None,
-        "estimate": result.estimate.model_dump() if result and result.estimate else None,
-        "test": result.test.model_dump() if result and result.test else None,
-        "ensemble": [{"trial": storage.trials[trial].name, "weight": weight} for trial, weight in members],
-        "models": models,
-        "missing_studies": storage.missing_studies,
-        "budget": {"time": clock.seconds, "trials": sweep.spec.budget.trials},
-        "seconds_left": max(0.0, clock.deadline - storage.now()) if clock.deadline and not clock.stopped else None,
-        "stopped": clock.stopped,
-        "workers": [
-            {
-                "worker": name,
-                "slots": found.slots,
-                "device": found.device,
-                "trials": [t.name for t in running if t.worker == name],
-            }
-            for name, found in storage.workers.items()
-        ],
-    }
+        share = sum(weight for trial, weight in members if trial.model == model)
+        row = {
+            "model": model,
+            "trials": _count_states(trials),
+            "seconds": sum(trial.seconds for trial in trials),
+            "best": leaders.get(model),
+            "weight": share if members else None,
+        }
+        rows.append(row)
+    return rows
 
 
-def describe_missing(storage: SweepStorage) -> str:
-    """Return a sentence that names the sweep's deleted studies."""
-    return _missing(storage.missing_studies)
-
-
-def _missing(studies: Sequence[str]) -> str:
-    if len(studies) == 1:
-        return f"The study {studies[0]} is missing from Optuna, with its trials."
-    return f"The studies {', '.join(studies)} are missing from Optuna, with their trials."
-
-
-def find_trial(storage: SweepStorage, choice: str) -> Trial:
-    """Return the complete trial named by `best`, MODEL or MODEL/NUMBER."""
-    model, _, number = choice.partition("/")
-    if choice != "best":
-        require_study(storage, model, ["ensemble", "best"])
-    ranked = storage.ranked(None if choice == "best" else model)
-    matching = [trial for trial in ranked if number in ("", str(trial.number))]
-    if matching:
-        return matching[0]
-    which = "" if choice == "best" else f" {choice}"
-    advice = describe_missing(storage) if storage.missing_studies else f"`hpo trials {storage.name}` lists its trials."
-    raise InputError(f"{storage.name!r} has no complete trial{which}. {advice}")
-
-
-def require_study(storage: SweepStorage, model: str, other_choices: Sequence[str] = ()) -> None:
-    """Raise unless the sweep has a study of this model."""
-    if f"{storage.name}/{model}" in storage.missing_studies:
-        raise InputError(describe_missing(storage))
-    if model not in storage.studies:
-        raise InputError(f"{storage.name!r} has no model {model!r}. {hint(model, [*other_choices, *storage.studies])}")
+def _describe_workers(storage: SweepStorage) -> list[Document]:
+    running = storage.trials.having("running")
+    return [
+        {
+            "worker": name,
+            "slots": presence.slots,
+            "device": presence.device,
+            "trials": [trial.name for trial in running if trial.worker == name],
+        }
+        for name, presence in storage.workers.items()
+    ]

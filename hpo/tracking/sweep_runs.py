@@ -6,15 +6,18 @@ from typing import Any
 from hpo.errors import InputError
 from hpo.storage.artifacts import log_text, repository
 from hpo.storage.client import MlflowClient, mlflow
-from hpo.storage.folder import Files
+from hpo.storage.layout import INPUTS
 from hpo.storage.records import Runs
 from hpo.storage.sweep_storage import SweepStorage
+from hpo.storage.trial_writer import TrialWriter
 from hpo.tracking import experiments
 from hpo.tracking.experiments import Experiment, Run
+from hpo.tracking.objective import TrackedObjective
 
 
-def open_runs(client: MlflowClient, storage: SweepStorage, files: Files) -> Runs:
-    """See that the sweep has an active experiment, its own run with the table, and a parent run for each study."""
+def open_runs(client: MlflowClient, objective: TrackedObjective) -> Runs:
+    """See that the sweep has an active experiment, its own run with its inputs, and a parent run for each study."""
+    storage = objective.storage
     with storage.database.exclusive(f"runs {storage.name}"):
         known = storage.refresh().runs
         sweep = storage.sweep
@@ -25,7 +28,7 @@ def open_runs(client: MlflowClient, storage: SweepStorage, files: Files) -> Runs
 
         sweep_run = open_run(known.sweep if known else None, f"{sweep.key}/sweep", "sweep", "sweep")
         if known is None or known.sweep != sweep_run.info.run_id:
-            _log_table(client, storage, files, sweep_run)
+            _log_inputs(client, objective, sweep_run)
             _log_settings(client, storage, sweep_run)
         elif known.spec != sweep.digest:
             _log_settings(client, storage, sweep_run)
@@ -78,7 +81,7 @@ def _delete_study_runs(client: MlflowClient, experiment: Experiment, study_key: 
 
 def drop_purged_trials(client: MlflowClient, storage: SweepStorage, experiment: Experiment) -> None:
     """Record that the trials whose runs `mlflow gc` has removed no longer have checkpoints."""
-    published = [trial for trial in storage.having("complete") if trial.run_id and not trial.dropped]
+    published = [trial for trial in storage.trials.having("complete") if trial.run_id and not trial.dropped]
     if not published:
         return
     run_ids = {run.info.run_id for run in experiments.all_runs(client, experiment, f"{storage.sweep.key}/")}
@@ -87,23 +90,17 @@ def drop_purged_trials(client: MlflowClient, storage: SweepStorage, experiment: 
     purged = [trial for trial in unlisted if experiments.find_run(client, str(trial.run_id)) is None]
     if purged:
         with storage.locked():
-            storage.drop(trial for trial in purged if trial.id in storage.trials)
+            TrialWriter(storage).drop(trial for trial in purged if trial.id in storage.trials)
 
 
-def _log_table(client: MlflowClient, storage: SweepStorage, files: Files, run: Run) -> None:
-    if not files.table_folder.exists():
-        raise InputError(f"The table of {storage.name!r} has been purged from MLflow. Run or submit the sweep again.")
-    repository(storage, run.info.artifact_uri).log_artifacts(str(files.table_folder), "table")
-    sweep = storage.sweep
-    facts = {
-        "target": sweep.spec.data.target,
-        "task": sweep.spec.task,
-        "metric": sweep.metric,
-        "seed": sweep.spec.seed,
-        "folds": sweep.n_folds,
-        "data_hash": sweep.data_hash,
-    }
-    client.log_batch(run.info.run_id, params=as_params(facts))
+def _log_inputs(client: MlflowClient, objective: TrackedObjective, run: Run) -> None:
+    storage = objective.storage
+    inputs = objective.folder.inputs
+    if not inputs.exists():
+        raise InputError(f"The data of {storage.name!r} has been purged from MLflow. Run or submit the sweep again.")
+    repository(storage, run.info.artifact_uri).log_artifacts(str(inputs), INPUTS)
+    params = {"metric": storage.sweep.metric, "seed": storage.sweep.spec.seed, **objective.run_params()}
+    client.log_batch(run.info.run_id, params=as_params(params))
 
 
 def _log_settings(client: MlflowClient, storage: SweepStorage, run: Run) -> None:

@@ -119,17 +119,17 @@ def test_in_a_notebooks_kernel_an_interrupt_keeps_the_trials_and_the_same_cell_r
     manager, client = start_new_kernel()
     try:
         sent = client.execute(cell.format("time='10m'"))
-        place.wait_for(lambda storage: storage.count("complete"))
+        place.wait_for(lambda storage: storage.trials.count("complete"))
         manager.interrupt_kernel()
         # A kernel that starts slowly is greeted several times, and its answers to that come first.
         replies = iter(lambda: client.get_shell_msg(timeout=30), None)
         assert (
             next(r for r in replies if r["parent_header"]["msg_id"] == sent)["content"]["ename"] == "KeyboardInterrupt"
         )
-        assert not place.storage().count("running")
-        n_trials = place.storage().count("complete", "pruned") + 1
+        assert not place.storage().trials.count("running")
+        n_trials = place.storage().trials.count("complete", "pruned") + 1
         assert client.execute(cell.format(f"trials={n_trials}"), reply=True, timeout=60)["content"]["status"] == "ok"
-        assert place.storage().count("complete", "pruned") == n_trials
+        assert place.storage().trials.count("complete", "pruned") == n_trials
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

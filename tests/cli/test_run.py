@@ -33,18 +33,18 @@ def test_one_worker_and_a_trial_budget_repeat_exactly(place):
 def test_ctrl_c_keeps_finished_trials_and_the_same_command_resumes(place):
     command = ("run", place.sweep_file(budget={"trials": 60}), "--json")
     process = place.start(*command)
-    before = place.wait_for(lambda storage: len(found := storage.having("complete")) >= 2 and found)
+    before = place.wait_for(lambda storage: len(found := storage.trials.having("complete")) >= 2 and found)
     started = children(process.pid)
     process.send_signal(signal.SIGINT)
     assert process.wait(15) == 130
     assert json.load(process.stdout)["trials"]["running"] == 0
     until(lambda: not any(map(alive, started)))
-    assert len(place.storage().having("complete", "pruned")) < 60
+    assert len(place.storage().trials.having("complete", "pruned")) < 60
     assert "Wrote 300 rows" in place.call("predict", "s", "t.csv", "-o", "out.csv")
 
     place.run(*command)
     storage = place.storage()
-    assert len(storage.having("complete", "pruned")) == len(storage.trials) == len(place.mlflow_runs()) == 60
+    assert len(storage.trials.having("complete", "pruned")) == len(storage.trials) == len(place.mlflow_runs()) == 60
     assert all(storage.trials[trial.id].score == trial.score for trial in before)
     place.run(*command)
     assert len(place.storage().trials) == 60

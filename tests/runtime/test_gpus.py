@@ -70,7 +70,7 @@ def test_running_out_of_memory_lowers_the_concurrency_and_only_what_never_fits_i
     said, storage = run(place, "1,3", [*range(1, 9), 999])
     assert "ran out of memory" in said
     assert Counter(trial.state for trial in storage.trials.values()) == {"complete": 8, "pruned": 1}
-    assert [(t.params["width"], t.reason) for t in storage.having("pruned")] == [
+    assert [(t.params["width"], t.reason) for t in storage.trials.having("pruned")] == [
         (999, "it does not fit in the GPU's memory")
     ]
 
@@ -134,7 +134,7 @@ def test_a_broken_context_restarts_the_process_and_its_trials_run_again(place):
     said, storage = run(place, "1,8", [666, 1, 2])
     assert "its process starts again" in said
     assert sorted(trial.params["width"] for trial in storage.ranked()) == [1, 2, 666]
-    assert all("illegal memory access" in trial.reason for trial in storage.having("failed"))
+    assert all("illegal memory access" in trial.reason for trial in storage.trials.having("failed"))
 
 
 def test_with_no_gpu_visible_cuda_is_refused_before_anything_is_stored(place):

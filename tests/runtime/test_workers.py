@@ -51,18 +51,18 @@ class Cluster:
     def check_whole(self, n_trials):
         """Exactly the budget, no repeats, and each trial in MLflow once with all its files."""
         storage, client = self.place.storage(self.name), self.place.mlflow
-        counted = storage.having("complete", "pruned")
+        counted = storage.trials.having("complete", "pruned")
         assert len(counted) == len({json.dumps(t.params, sort_keys=True) for t in counted}) == n_trials
-        assert not storage.count("running")
+        assert not storage.trials.count("running")
         assert storage.result.published
         runs = self.place.mlflow_runs(self.name)
-        finished = storage.having("complete", "pruned", "failed")
+        finished = storage.trials.having("complete", "pruned", "failed")
         assert sorted((r.info.run_id, r.data.tags["state"]) for r in runs) == sorted(
             (t.run_id, t.state) for t in finished
         )
         assert "RUNNING" not in {run.info.status for run in runs}
         assert len(self.place.mlflow_runs(self.name, "study")) == len(storage.studies)
-        for trial in storage.having("complete"):
+        for trial in storage.trials.having("complete"):
             assert len(client.get_metric_history(trial.run_id, "fold0/valid_loss")) == 1
             assert len(client.list_artifacts(trial.run_id, "checkpoint")) == 3 + 1  # the folds, and the label
         return storage
@@ -106,7 +106,7 @@ def test_eight_runs_at_once_on_empty_stores_share_exactly_the_budget(bare, store
 def test_a_killed_workers_trial_is_retried_and_any_machine_predicts(cluster):
     cluster.submit(budget={"trials": 4})
     victim = cluster.worker("hang")
-    (lost,) = cluster.wait_for(lambda storage: storage.having("running"))
+    (lost,) = cluster.wait_for(lambda storage: storage.trials.having("running"))
     cluster.wait_for(lambda storage: storage.workers)
     status = json.loads(cluster.place.call("status", cluster.name, "--json"))
     assert [worker["trials"] for worker in status["workers"]] == [["lightgbm/0"]]
@@ -114,7 +114,7 @@ def test_a_killed_workers_trial_is_retried_and_any_machine_predicts(cluster):
     ended(cluster.worker(0))
     storage = cluster.check_whole(4)
     assert storage.trials[lost.id].state == "failed"
-    assert lost.params in [trial.params for trial in storage.having("complete")]
+    assert lost.params in [trial.params for trial in storage.trials.having("complete")]
     cluster.place.run("predict", cluster.name, "t.csv", "-o", "out.csv", HPO_HOME="elsewhere", STAND_IN="0")
     assert pd.read_csv("out.csv")["y"].corr(pd.read_csv("t.csv")["y"]) > 0.9
 
@@ -125,7 +125,7 @@ def test_a_kill_between_finishing_and_publishing_loses_nothing(cluster, disk_sur
     work = cluster.place.folder / "home0" / "work" / cluster.place.storage(cluster.name).sweep.key
     with FileLock(work / "publish.lock"):  # its publisher waits for this, however fast the trials are
         victim = cluster.worker(0)
-        finished = cluster.wait_for(lambda storage: storage.count("complete") == 3 and storage.unpublished())
+        finished = cluster.wait_for(lambda storage: storage.trials.count("complete") == 3 and storage.trials.unpublished())
         signal_all(victim, signal.SIGKILL)
         victim.wait(60)
     assert len(finished) == 3
@@ -140,7 +140,7 @@ def test_a_configuration_that_kills_its_process_is_given_up_after_three_tries(cl
     worker = cluster.worker("die")
     assert worker.wait(60) == 1
     assert "killed by signal 9" in worker.said()
-    failed = cluster.place.storage(cluster.name).having("failed")
+    failed = cluster.place.storage(cluster.name).trials.having("failed")
     assert list(Counter(json.dumps(trial.params) for trial in failed).values()) == [3] * 3  # and then the study
     assert [run.info.status for run in cluster.place.mlflow_runs(cluster.name)] == ["FAILED"] * 9
 
@@ -148,22 +148,22 @@ def test_a_configuration_that_kills_its_process_is_given_up_after_three_tries(cl
 def test_a_paused_worker_publishes_nothing_stale_and_carries_on(cluster):
     cluster.submit(budget={"trials": 3})
     sleeper = cluster.worker(2)
-    (stale,) = cluster.wait_for(lambda storage: storage.having("running"))
+    (stale,) = cluster.wait_for(lambda storage: storage.trials.having("running"))
     signal_all(sleeper, signal.SIGSTOP)
     other = cluster.worker(0, "--models", "mlp")  # it recovers trials, but leaves these to the sleeper
-    cluster.wait_for(lambda storage: storage.count("waiting"))
+    cluster.wait_for(lambda storage: storage.trials.count("waiting"))
     signal_all(sleeper, signal.SIGCONT)
     ended(sleeper, other)
     storage = cluster.check_whole(3)
     assert (storage.trials[stale.id].state, storage.trials[stale.id].score) == ("failed", None)
     assert not cluster.place.mlflow.list_artifacts(storage.trials[stale.id].run_id)
-    assert {trial.worker for trial in storage.having("complete")} == {stale.worker}
+    assert {trial.worker for trial in storage.trials.having("complete")} == {stale.worker}
 
 
 def test_workers_wait_out_a_database_restart_longer_than_the_grace_period(cluster, postgres):
     cluster.submit(budget={"trials": 12})
     workers = [cluster.worker(1), cluster.worker(1)]
-    cluster.wait_for(lambda storage: storage.count("running") == 2)
+    cluster.wait_for(lambda storage: storage.trials.count("running") == 2)
     postgres.stop()
     time.sleep(GRACE + 1)
     postgres.start()
@@ -176,10 +176,10 @@ def test_workers_wait_out_a_database_restart_longer_than_the_grace_period(cluste
 def test_training_goes_on_without_mlflow_and_everything_arrives_once(cluster, mlflow_server, outage):
     cluster.submit(budget={"trials": 14})
     worker = cluster.worker(0.4, MLFLOW_HTTP_REQUEST_TIMEOUT="2")
-    cluster.wait_for(lambda storage: any(trial.run_id for trial in storage.having("complete")))
+    cluster.wait_for(lambda storage: any(trial.run_id for trial in storage.trials.having("complete")))
     mlflow_server.stop() if outage == "down" else mlflow_server.signal(signal.SIGSTOP)
     try:
-        cluster.wait_for(lambda storage: storage.count("complete") == 14 and len(storage.unpublished()) > 3)
+        cluster.wait_for(lambda storage: storage.trials.count("complete") == 14 and len(storage.trials.unpublished()) > 3)
         until(lambda: "Training goes on" in worker.said())
     finally:
         mlflow_server.start() if outage == "down" else mlflow_server.signal(signal.SIGCONT)
@@ -190,15 +190,15 @@ def test_training_goes_on_without_mlflow_and_everything_arrives_once(cluster, ml
 def test_sigterm_hands_the_trial_back_and_trial_time_ends_a_hung_one(cluster):
     cluster.submit(budget={"trials": 1})
     worker = cluster.worker("hang")
-    (trial,) = cluster.wait_for(lambda storage: storage.having("running"))
+    (trial,) = cluster.wait_for(lambda storage: storage.trials.having("running"))
     worker.terminate()
     ended(worker, seconds=10)
     storage = cluster.place.storage(cluster.name)
-    assert ([t.id for t in storage.having("waiting")], storage.workers) == ([trial.id], {})
+    assert ([t.id for t in storage.trials.having("waiting")], storage.workers) == ([trial.id], {})
 
     cluster.submit(budget={"trials": 1, "trial_time": 0.1})
     worker = cluster.worker("hang")
-    (failed,) = cluster.wait_for(lambda storage: storage.having("failed"))
+    (failed,) = cluster.wait_for(lambda storage: storage.trials.having("failed"))
     assert (failed.id, failed.reason) == (trial.id, "it ran past budget.trial_time")
 
 
@@ -217,7 +217,7 @@ def test_one_worker_serves_all_sweeps_in_turn_from_their_first_trial_until_stopp
         cluster.submit(name, budget={"time": "1h"})
     assert cluster.place.storage(cluster.name).clock.deadline is None
     worker = cluster.worker(0.2, named=False)
-    first = cluster.wait_for(lambda storage: storage.count("complete") >= 6 and storage)
+    first = cluster.wait_for(lambda storage: storage.trials.count("complete") >= 6 and storage)
     sixth = sorted(first.trials)[5]  # ids count up over all sweeps
     assert 3 <= sum(trial_id < sixth for trial_id in cluster.place.storage(names[1]).trials) <= 9
     assert first.clock.deadline == pytest.approx(first.trials[min(first.trials)].started + 3600)
@@ -225,9 +225,9 @@ def test_one_worker_serves_all_sweeps_in_turn_from_their_first_trial_until_stopp
     stopped = cluster.place.json("stop", cluster.name, HPO_HOME="elsewhere")
     assert (stopped["trials"]["running"], bool(stopped["estimate"])) == (0, True)
     ended(watcher)
-    n_before = cluster.place.storage(names[1]).count("complete")
-    cluster.place.wait_for(lambda storage: storage.count("complete") > n_before + 1, names[1])
-    assert cluster.place.storage(cluster.name).count("complete") == stopped["trials"]["complete"]
+    n_before = cluster.place.storage(names[1]).trials.count("complete")
+    cluster.place.wait_for(lambda storage: storage.trials.count("complete") > n_before + 1, names[1])
+    assert cluster.place.storage(cluster.name).trials.count("complete") == stopped["trials"]["complete"]
     assert worker.poll() is None
 
 

@@ -57,7 +57,7 @@ class Homes(RuleBasedStateMachine):
         assert all(abs(value - 1000 * data_seed) < 500 for value in predictions)
         home.sweeps[name] = ExpectedSweep(
             data_seed=data_seed,
-            n_trials=storage.count("complete"),
+            n_trials=storage.trials.count("complete"),
             members={storage.trials[member].model for member in storage.result.ensemble.members},
             predictions=predictions,
             studies={model: study.name for model, study in storage.studies.items()},
@@ -87,7 +87,7 @@ class Homes(RuleBasedStateMachine):
             return
         storage = self._run(home.place, name, n_trials, data_seed)
         assert self._run.said == []
-        assert storage.count("complete") == n_trials
+        assert storage.trials.count("complete") == n_trials
         assert storage.result.published
         run_names = [run.info.run_name for run in home.place.mlflow.search_runs([storage.runs.experiment])]
         assert len(run_names) == len(set(run_names))

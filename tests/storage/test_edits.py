@@ -46,7 +46,7 @@ def test_deleting_the_oldest_study_is_reported_and_other_data_is_still_refused(s
 
     storage = run(swept, name)
     assert not {trial.id for trial in storage.ranked("linear")} & old_ids
-    assert (storage.count("complete"), storage.missing_studies, run.said) == (4, [], [])
+    assert (storage.trials.count("complete"), storage.missing_studies, run.said) == (4, [], [])
     check_tracked(swept, name)
 
 
@@ -80,7 +80,7 @@ def test_a_renamed_study_stays_in_its_sweep_and_joins_no_other(swept, run):
         run(swept, "other", data_seed=1)
     assert [found["sweep"] for found in json.loads(swept.call("list", "--json"))] == [name]
 
-    assert run(swept, name, trials=6).count("complete") == 6
+    assert run(swept, name, trials=6).trials.count("complete") == 6
     check_tracked(swept, name)
     swept.call("delete", name, "--yes")
     assert study_names(swept) == []

@@ -36,7 +36,7 @@ def test_a_worker_an_hour_behind_counts_as_alive_and_its_sweep_cannot_be_rewritt
         "import time\nreal = time.time\ntime.time = lambda: real() - 3600\nfrom hpo.cli import main\nmain()"
     )
     place.start("worker", name, "--workers", 1, program=["behind.py"], PYTHONPATH=STAND_IN, STAND_IN="hang")
-    clock = place.wait_for(lambda storage: storage.count("running") and storage.workers and storage.clock, name)
+    clock = place.wait_for(lambda storage: storage.trials.count("running") and storage.workers and storage.clock, name)
     assert 0 < json.loads(place.call("status", name, "--json"))["seconds_left"] <= 1800
     with pytest.raises(InputError, match="Workers are running"):
         place.call("delete", name, "--yes")
@@ -50,7 +50,7 @@ def test_a_sweep_whose_worker_was_killed_takes_new_settings_once_its_grace_is_ov
     storage = submit_sweep(home, "s", {"trials": 5})
     with storage.locked():
         storage.put("worker.killed", Presence(seen=storage.now(), slots=1, device="cpu"))
-    assert run(home, trials=6).count("complete") == 6
+    assert run(home, trials=6).trials.count("complete") == 6
 
 
 def test_a_reader_that_knows_the_sweep_sees_what_gc_dropped(home, run):
@@ -80,7 +80,7 @@ def test_a_standing_worker_follows_edits_says_what_it_lacks_and_forgets_a_delete
         edit_in_dashboard(place, f"{name}/tree", rename_to=f"{name}-renamed")
         edit_in_dashboard(place, f"{name}/linear")
     n_before = len(place.storage(name).ranked())
-    place.wait_for(lambda storage: storage.count("complete") > n_before, name)
+    place.wait_for(lambda storage: storage.trials.count("complete") > n_before, name)
     until(lambda: f"{name}/linear is missing" in worker.said())
     with storage.locked():
         storage.put("clock", storage.clock.model_copy(update={"stopped": True}))

@@ -78,4 +78,4 @@ def check_tracked(place, name="s"):
     names = [run.info.run_name for run in runs]
     assert sorted(names) == sorted(["sweep", *storage.studies, *(trial.name for trial in storage.trials.values())])
     assert storage.result.published
-    assert storage.result.n_complete == storage.count("complete")
+    assert storage.result.n_complete == storage.trials.count("complete")
