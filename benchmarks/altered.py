@@ -5,9 +5,8 @@ import sys
 from dataclasses import replace
 
 from hpo.cli import main
-from hpo.search import pruners
 from hpo.search.scheduler import Scheduler
-from hpo.search.searcher import Study
+from hpo.search.searcher import Searcher
 from trainers import FAMILIES
 
 
@@ -16,16 +15,12 @@ def no_first_configurations():
 
 
 def equal_time():
-    Scheduler._promise = lambda self, study: 1 / study.spent(timed=True) if study.trials else math.inf
+    Scheduler._promise = lambda self, history, share: 1 / history.seconds_spent if len(history) else math.inf
 
 
 def no_sizing():
-    propose = Study.propose
-    Study.propose = lambda self, allowance: propose(self, math.inf)
-
-
-def no_screening():
-    pruners.SCREENED_ROWS = math.inf
+    propose = Searcher.propose
+    Searcher.propose = lambda self, allowance: propose(self, math.inf)
 
 
 if __name__ == "__main__":

@@ -19,13 +19,18 @@ from safetensors.numpy import save_file
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from hpo.objectives import open_objective
+from hpo.runtime.connect import connect
 from hpo.runtime.pool import ProcessPool
 from hpo.runtime.runner import SweepRunner
-from hpo.runtime.submit import connect, submit
+from hpo.runtime.workload import Workload
+from hpo.storage.layout import CURVES
+from hpo.storage.trial_writer import TrialWriter
+from hpo.storage.trials import Outcome
 from hpo.tabular.data.prepare import prepare
 from hpo.tabular.spec.load import load_spec
-from hpo.tabular.trial import PREDICTIONS, Outcome
-from hpo.trust import Trust
+from hpo.tabular.submission import submit_table
+from hpo.tabular.trial import PREDICTIONS
 from tests.helpers import ROOT, Place, until
 from tests.servers import MlflowServer, Postgres
 
@@ -51,26 +56,26 @@ def throughput(place, n_workers, seconds=40):
     print(
         f"{n_workers} workers: {done / seconds:.2f} trials a second, {done * SLEEP / seconds / n_workers:.1%} of ideal"
     )
-    print(
-        f"failed: {storage.count('failed')}; waiting for MLflow: {backlog} before, {len(storage.trials.unpublished())} after"
-    )
+    n_failed = storage.trials.count("failed")
+    print(f"failed: {n_failed}; waiting for MLflow: {backlog} before, {len(storage.trials.unpublished())} after")
 
 
 def cost_per_trial(place, marks=(100, 500, 1000, 2500, 5000)):
     """Sampling, claiming, recording and linking a trial, by the worker's own code, with no training or MLflow."""
     spec = load_spec(place.folder / place.sweep_file(name="long", budget={"trials": max(marks)}), {})
-    storage, rng, times = submit(connect(place.settings), prepare(spec), None), np.random.default_rng(0), []
-    with ProcessPool(1, "cpu", ["lightgbm"], Trust()) as pool:
-        runner, slot = SweepRunner(storage, "benchmark", pool), pool.slots[0]
+    storage, rng, times = submit_table(connect(place.settings), prepare(spec), None), np.random.default_rng(0), []
+    with ProcessPool(1, "cpu", Workload()) as pool:
+        runner, slot = SweepRunner(open_objective(storage), "benchmark", pool), pool.slots[0]
         for n in range(1, max(marks) + 1):
             started = time.perf_counter()
             claim, job = runner.claim(slot)
             job.folder.mkdir(parents=True)
             save_file({"crossfit": rng.normal(size=300)}, job.folder / PREDICTIONS)
+            (job.folder / CURVES).write_text("{}")
             score = 1 + abs(job.params["feature_fraction"] - 0.5) + rng.random() / 10
             runner.record(claim, Outcome("complete", score=score, seconds=SLEEP, stages=[score] * 3))
             with storage.locked():
-                storage.write(claim.trial_id, storage.trials[claim.trial_id].model_copy(update={"run_id": "none"}))
+                TrialWriter(storage).link(storage.trials[claim.trial_id], run_id="none", url="")
             times.append(time.perf_counter() - started)
             if n in marks:
                 print(f"at trial {n}: {statistics.mean(times[-100:]) * 1000:.1f} ms a trial", flush=True)

@@ -27,14 +27,12 @@ CHANGES = {
     "trials not sized for the budget": "no_sizing",
     "random draws, not TPE": {"search": {"method": "random"}},
     "`linear` and `forest` too": {"models": ["lightgbm", "mlp", "xgboost", "linear", "forest"]},
-    "no screening": "no_screening",
 }
-# Tables, training rows, seconds, changes and settings. Few rows, or one model, let a short sweep get well past its
-# first configurations.
+# Tables, training rows, seconds, changes and settings. Few rows let a short sweep get well past its first
+# configurations.
 PARTS = {
-    "cut": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES)[:-1], {}),
+    "cut": (("california", "adult", "diamonds", "letter", "amazon"), 2500, 20, list(CHANGES), {}),
     "whole": (("diamonds", "letter"), None, 30, ["default", "equal time for each study"], {}),
-    "large": (("flights",), 100_000, 50, ["default", "no screening"], {"models": ["lightgbm"]}),
 }
 RESULTS = HERE / "results" / "search.jsonl"
 

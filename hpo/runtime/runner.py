@@ -79,26 +79,25 @@ class SweepRunner:
         until_deadline = clock.deadline - self.storage.now() if clock.deadline else clock.seconds
         return TimeLeft(budget=clock.seconds, seconds=until_deadline - reserve)
 
-    def start_trial(self, slot: Slot) -> bool:
-        """Start a trial in a free slot. Return False if there is none for it to run."""
+    def claim(self, slot: Slot) -> tuple[Assignment, Job] | None:
+        """Claim a trial for a free slot to start, or return None if there is none for it to run."""
         storage = self.storage
         if not self._models_for(slot):  # known without the lock, which an idle worker should not keep taking
-            return False
+            return None
         owner = self.folder.owner
         with storage.locked():
             decision = self._decide(slot)
             if decision is None:
-                return False
+                return None
             claim = Claim(worker=self._worker, owner=owner, started=time.time())
             trial_id = self._store_claim(decision, claim)
         if trial_id not in storage.trials:
-            return False  # its study was deleted the moment that the lock was released
+            return None  # its study was deleted the moment that the lock was released
 
         trial_time = storage.sweep.spec.budget.trial_time or math.inf
         overdue = claim.started + trial_time + _LOADING_SECONDS
         job = self._job(storage.trials[trial_id], decision, slot)
-        slot.start(Assignment(storage.name, trial_id, claim.started, overdue), job)
-        return True
+        return Assignment(storage.name, trial_id, claim.started, overdue), job
 
     def _models_for(self, slot: Slot) -> set[str]:
         """Return the models whose trials this slot may take now."""

@@ -240,7 +240,9 @@ class Worker:
             candidates = candidates_by_kind.setdefault(kind, list(runners))
             while candidates and slot.free:
                 runner = min(candidates, key=share_so_far)
-                if not runner.start_trial(slot):
+                if claimed := runner.claim(slot):
+                    slot.start(*claimed)
+                else:
                     candidates.remove(runner)
 
         # A sweep that joins late starts nearly level, rather than owning the worker until it catches up.

@@ -12,19 +12,24 @@ from hpo.storage.sweep_storage import SweepStorage
 from hpo.storage.trials import Goal, Trial
 from hpo.tabular import finalize, verdict
 from hpo.tabular.imports import missing_library
+from hpo.tabular.plans import plan_studies
 from hpo.tabular.shares import ShareEstimator
-from hpo.tabular.spec.spaces import family_of, first_trials, full_space
 from hpo.tabular.stored import StoredTable, goal_of
 from hpo.tabular.trial import TableTrialFunction
 from hpo.trust import NotAllowedError
-from trainers import FAMILIES
-from trainers.contract import HUGE_TABLE, encoding_seconds
-from trainers.space import Params
+from trainers.contract import HUGE_TABLE
 
 _MIN_ROWS_FOR_THREADS = 25_000
 _TRIALS_ON_HUGE_TABLE = 2  # at once, since each needs a working copy of the table
 _FINALIZE_SECONDS_PER_ROW = 3e-6
-_MIN_TIME_OVER_ENCODING = 4  # a trial gets this many times what encoding takes, or it would hardly train
+
+
+def resources_for(n_rows: int) -> Resources:
+    """Return how trials use a machine: threads pay on a large table, and memory is the limit on a huge one."""
+    return Resources(
+        gains_from_threads=n_rows >= _MIN_ROWS_FOR_THREADS,
+        max_on_cpu=_TRIALS_ON_HUGE_TABLE if n_rows >= HUGE_TABLE else None,
+    )
 
 
 class TableObjective:
@@ -44,40 +49,13 @@ class TableObjective:
 
     @property
     def resources(self) -> Resources:
-        """Threads pay on a large table, and memory limits the trials on a huge one."""
-        n_rows = self.stored.sweep.n_rows
-        return Resources(
-            gains_from_threads=n_rows >= _MIN_ROWS_FOR_THREADS,
-            max_on_cpu=_TRIALS_ON_HUGE_TABLE if n_rows >= HUGE_TABLE else None,
-        )
+        """These follow from the table's size."""
+        return resources_for(self.stored.sweep.n_rows)
 
     def plans(self) -> list[StudyPlan]:
-        """Describe each model's study: the built-in families in their own order, and then the user's."""
-        models = self.stored.sweep.spec.models
-        built_in = [model for model in FAMILIES if model in models]
-        own = [model for model in models if model not in FAMILIES]
-        return [self._plan(model) for model in built_in + own]
-
-    def _plan(self, model: str) -> StudyPlan:
-        spec = self.stored.sweep.spec
-        shape = self.stored.shape
-        family = family_of(spec, model)
-        seconds_to_encode = encoding_seconds(len(self.stored.table.validated), len(shape.features))
-
-        def cost_with_refit(params: Params) -> float:
-            return family.cost(params, shape) / (1 - shape.refit_share)
-
-        return StudyPlan(
-            model=model,
-            space=full_space(spec, model, shape),
-            defaults={name: param.default for name, param in family.params.items()},
-            first=first_trials(spec, model),
-            portfolio=family.portfolio(shape),
-            cost=cost_with_refit,
-            cost_parameter=family.cost_parameter,
-            min_seconds=_MIN_TIME_OVER_ENCODING * seconds_to_encode,
-            gains_from_gpu=family.gains_from_gpu(shape),
-        )
+        """Describe each model's study."""
+        stored = self.stored
+        return plan_studies(stored.sweep.spec, stored.shape, len(stored.table.validated))
 
     def skipped_models(self) -> dict[str, str]:
         """Return the models whose code is not allowed here, or whose library is not installed."""

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from hpo.errors import InputError
-from hpo.runtime.submit import connect, submit
+from hpo.runtime.connect import connect
+from hpo.tabular.submission import submit_table
 from tests.helpers import QUICK_MODELS, Place, alive, children, make_frame, prepared, until
 
 
@@ -64,10 +65,10 @@ def test_ctrl_c_keeps_finished_trials_and_the_same_command_resumes(place):
 )
 def test_resuming_with_something_else_is_refused_and_names_it(bare, change, message):
     database = connect(bare.settings)
-    submit(database, prepared(bare.folder, make_frame()), None)
-    submit(database, prepared(bare.folder, make_frame().to_csv(index=False, sep=";"), budget__trials=9), None)
+    submit_table(database, prepared(bare.folder, make_frame()), None)
+    submit_table(database, prepared(bare.folder, make_frame().to_csv(index=False, sep=";"), budget__trials=9), None)
     with pytest.raises(InputError, match=message):
-        submit(database, prepared(bare.folder, **{"content": make_frame()} | change), None)
+        submit_table(database, prepared(bare.folder, **{"content": make_frame()} | change), None)
 
 
 def test_when_the_first_trials_all_fail_the_run_stops_and_shows_why(place):
@@ -162,8 +163,9 @@ def test_init_writes_a_file_that_check_accepts_and_never_overwrites(bare):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_the_default_workers_respect_affinity():
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from hpo.runtime.pool import Crew\n"
-    code += "from hpo.trust import Trust\nwith Crew(None, 'cpu', ['linear'], Trust()) as crew: print(len(crew.slots))"
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    code += "from hpo.runtime.pool import ProcessPool, Workload\n"
+    code += "with ProcessPool(None, 'cpu', Workload()) as pool: print(len(pool.slots))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "1\n"
 
 

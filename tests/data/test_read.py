@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 from hpo.errors import InputError
-from hpo.storage.folder import data_hash
 from hpo.tabular.data import delimited
+from hpo.tabular.stored import data_hash
 from tests.helpers import prepared
 
 HEADER = ["größe", "city", "price, net", "y"]

@@ -23,4 +23,4 @@ def trial(train, valid):
     ],
 )
 def test_verdicts(metric, constant, best, scores, expected):
-    assert judge(trial(*scores), trial(*best), SimpleNamespace(metric=metric, baseline=constant)) == expected
+    assert judge(trial(*scores), trial(*best), metric, constant) == expected

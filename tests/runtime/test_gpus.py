@@ -7,7 +7,8 @@ import pytest
 
 from hpo.errors import InputError
 from hpo.runtime.pool import ProcessPool, share_out
-from hpo.tabular.trial import Outcome
+from hpo.storage.trials import Outcome
+from hpo.tabular.workload import table_workload
 from hpo.trust import Trust
 from tests.helpers import QUICK_LIGHTGBM, ROOT
 
@@ -32,7 +33,7 @@ def three_cards(tmp_path, monkeypatch):
 def visible_cards(child):
     if child.busy:
         child.result()
-    child.call("os:getenv", "CUDA_VISIBLE_DEVICES")
+    child.call(os.getenv, "CUDA_VISIBLE_DEVICES")
     return child.result()
 
 
@@ -82,33 +83,33 @@ def test_memory_that_earlier_trials_left_behind_prunes_no_trial(place):
 
 def test_a_card_runs_a_full_set_of_trials_again_after_a_last_try(three_cards, monkeypatch):
     monkeypatch.setenv("STAND_IN_GPUS", "1,8")
-    with ProcessPool(4, "cuda", ["mlp"], Trust(), n_cores=1) as pool:
+    with ProcessPool(4, "cuda", table_workload(["mlp"], Trust()), n_cores=1) as pool:
         pool.find_gpus()
         slot = pool.slots[0]
-        slot.child.n_trials = 2
+        slot.process._n_started = 2
         slot.alone = True
-        slot.host.limit = 1
+        slot.process.limit = 1
         old_process = slot.child
-        slot.outcome = slot.host.relieve(slot, Outcome("failed", fault="memory"))
+        slot.process.end_trial(slot, Outcome("failed", fault="memory"), say=print)
         assert slot.outcome.state == "waiting"
         assert not old_process.alive
         slot.clear()
-        assert slot.host.limit == 1
+        assert slot.process.limit == 1
         slot.outcome = Outcome("complete")
         slot.clear()
-        assert slot.host.limit == 4
+        assert slot.process.limit == 4
 
 
 def test_each_process_sees_only_its_own_card_or_none_after_a_restart_too(three_cards, monkeypatch):
     monkeypatch.setenv("STAND_IN_TOO_OLD", "5")
     said = []
-    with ProcessPool(None, "auto", None, Trust(), n_cores=3) as pool:
+    with ProcessPool(None, "auto", table_workload(None, Trust()), n_cores=3) as pool:
         pool.find_gpus(said.append)
         expected = {"cpu": "", "cuda:1": "GPU-ab", "cuda:2": "2"}
-        assert {host.device: visible_cards(host.slots[0].child) for host in pool.hosts} == expected
-        for host in pool.hosts:
-            host.restart(Outcome("waiting"))
-        assert {host.device: visible_cards(host.slots[0].child) for host in pool.hosts} == expected
+        assert {process.device: visible_cards(process.slots[0].child) for process in pool.processes} == expected
+        for process in pool.processes:
+            process.restart(Outcome("waiting"))
+        assert {process.device: visible_cards(process.slots[0].child) for process in pool.processes} == expected
         assert visible_cards(pool.publisher) == ""
     (report,) = said
     assert "cuda:0 is passed over" in report
@@ -118,15 +119,15 @@ def test_each_process_sees_only_its_own_card_or_none_after_a_restart_too(three_c
 def test_under_auto_the_cpu_takes_over_from_the_only_card_if_it_cannot_run_our_kernels(three_cards, monkeypatch):
     monkeypatch.setenv("STAND_IN_GPUS", "1,8")
     monkeypatch.setenv("STAND_IN_TOO_OLD", "5")
-    with ProcessPool(None, "auto", ["mlp"], Trust(), n_cores=2) as pool:
+    with ProcessPool(None, "auto", table_workload(["mlp"], Trust()), n_cores=2) as pool:
         pool.find_gpus()
-        assert [host.device for host in pool.hosts] == ["cpu", "cpu"]
+        assert [process.device for process in pool.processes] == ["cpu", "cpu"]
 
 
 def test_under_cuda_a_card_that_cannot_run_our_kernels_is_an_error(three_cards, monkeypatch):
     monkeypatch.setenv("STAND_IN_TOO_OLD", "2")
     refused = pytest.raises(InputError, match=r"cuda:2 cannot run .* no kernel image")
-    with ProcessPool(None, "cuda", None, Trust(), n_cores=1) as pool, refused:
+    with ProcessPool(None, "cuda", table_workload(None, Trust()), n_cores=1) as pool, refused:
         pool.find_gpus()
 
 

@@ -16,11 +16,13 @@ import sqlalchemy as sa
 from filelock import FileLock
 
 from hpo.errors import HpoError, InputError
-from hpo.runtime.submit import connect, submit
+from hpo.objectives import open_objective
+from hpo.runtime.connect import connect
 from hpo.settings import Settings
 from hpo.storage.records import FORMAT
 from hpo.tabular.data.prepare import prepare
 from hpo.tabular.spec.load import load_spec
+from hpo.tabular.submission import submit_table
 from hpo.tracking.publisher import publish
 from tests.helpers import ROOT, children, free_port, until
 from tests.servers import missing
@@ -37,8 +39,8 @@ class Cluster:
 
     def submit(self, name=None, **settings):
         spec = load_spec(self.place.folder / self.place.sweep_file(name=name or self.name, **settings), {})
-        storage = submit(connect(self.place.settings), prepare(spec), None)
-        publish(self.place.settings, storage.name, storage.sweep.key)
+        storage = submit_table(connect(self.place.settings), prepare(spec), None)
+        publish(self.place.settings, storage.name, storage.sweep.key, open_objective)
 
     def worker(self, behaviour, *options, named=True, **env):
         home = f"home{len(self.place.started)}"
@@ -125,7 +127,9 @@ def test_a_kill_between_finishing_and_publishing_loses_nothing(cluster, disk_sur
     work = cluster.place.folder / "home0" / "work" / cluster.place.storage(cluster.name).sweep.key
     with FileLock(work / "publish.lock"):  # its publisher waits for this, however fast the trials are
         victim = cluster.worker(0)
-        finished = cluster.wait_for(lambda storage: storage.trials.count("complete") == 3 and storage.trials.unpublished())
+        finished = cluster.wait_for(
+            lambda storage: storage.trials.count("complete") == 3 and storage.trials.unpublished()
+        )
         signal_all(victim, signal.SIGKILL)
         victim.wait(60)
     assert len(finished) == 3
@@ -179,7 +183,9 @@ def test_training_goes_on_without_mlflow_and_everything_arrives_once(cluster, ml
     cluster.wait_for(lambda storage: any(trial.run_id for trial in storage.trials.having("complete")))
     mlflow_server.stop() if outage == "down" else mlflow_server.signal(signal.SIGSTOP)
     try:
-        cluster.wait_for(lambda storage: storage.trials.count("complete") == 14 and len(storage.trials.unpublished()) > 3)
+        cluster.wait_for(
+            lambda storage: storage.trials.count("complete") == 14 and len(storage.trials.unpublished()) > 3
+        )
         until(lambda: "Training goes on" in worker.said())
     finally:
         mlflow_server.start() if outage == "down" else mlflow_server.signal(signal.SIGCONT)

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from hpo.runtime.pool import ProcessPool
+from hpo.tabular.workload import table_workload
 from hpo.trust import Trust
 from tests.helpers import ROOT, Place
 from tests.storage.tools import MODELS, Runner
@@ -10,7 +11,7 @@ from tests.storage.tools import MODELS, Runner
 
 @pytest.fixture(scope="package")
 def run():
-    with ProcessPool(1, "cpu", list(MODELS), Trust()) as pool:
+    with ProcessPool(1, "cpu", table_workload(list(MODELS), Trust())) as pool:
         yield Runner(pool)
 
 

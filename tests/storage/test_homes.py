@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,8 @@ import pytest
 import requests
 
 from hpo.errors import InputError
-from hpo.storage.folder import Files
+from hpo.storage.artifact_store import ArtifactStore
+from hpo.storage.folder import SweepFolder
 from hpo.storage.records import FORMAT
 from hpo.storage.relocation import local_path
 from tests.helpers import Place, free_port, until
@@ -161,13 +163,14 @@ def test_the_uis_serve_a_home_mounted_read_only_elsewhere_and_end_when_hpo_is_ki
 
 def test_a_checkpoint_stays_readable_while_another_process_publishes_it(home):
     storage = home.storage()
-    files = Files(storage)
+    folder = SweepFolder(storage)
+    files = ArtifactStore(folder)
     trial = storage.ranked()[0]
     published = files.checkpoint(trial)
-    shutil.copytree(published, files.trial_folder(trial.id) / "checkpoint")
-    as_last_seen = trial.model_copy(update={"run_id": None})
+    shutil.copytree(published, folder.trial_folder(trial.id) / "checkpoint")
+    as_last_seen = replace(trial, run_id=None)
     found_before = files.checkpoint(as_last_seen)
-    files.release(trial)
+    folder.release(trial)
     assert sorted(path.name for path in found_before.iterdir()) == sorted(path.name for path in published.iterdir())
     assert files.checkpoint(as_last_seen) == published
 

@@ -7,10 +7,12 @@ import uuid
 import pytest
 
 from hpo.errors import InputError
-from hpo.runtime.submit import connect, submit
+from hpo.objectives import open_objective
+from hpo.runtime.connect import connect
 from hpo.storage.records import Presence
 from hpo.tabular.data.prepare import prepare
 from hpo.tabular.spec.load import load_spec
+from hpo.tabular.submission import submit_table
 from hpo.tracking.publisher import publish
 from tests.helpers import ROOT, until
 from tests.servers import edit_in_dashboard
@@ -21,8 +23,8 @@ STAND_IN = str(ROOT / "tests" / "stand_in")
 
 def submit_sweep(place, name, budget, started=None, **settings):
     prepared = prepare(load_spec(write_sweep(place, name, budget, **settings), {}))
-    storage = submit(connect(place.settings), prepared, started)
-    publish(place.settings, name, storage.sweep.key)
+    storage = submit_table(connect(place.settings), prepared, started)
+    publish(place.settings, name, storage.sweep.key, open_objective)
     return storage
 
 

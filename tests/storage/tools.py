@@ -13,7 +13,7 @@ MODELS = ("linear", "tree")  # their studies are made in this order
 
 
 class Runner:
-    """Runs sweeps as `hpo run` does, on one crew, so that only the first waits for libraries to be imported."""
+    """Runs sweeps as `hpo run` does, on one pool, so that only the first waits for libraries to be imported."""
 
     def __init__(self, pool):
         self._pool = pool
@@ -22,7 +22,7 @@ class Runner:
     def __call__(self, place, name="s", trials=4, data_seed=0, models=MODELS, **settings):
         self.said = []
         spec = load_spec(write_sweep(place, name, {"trials": trials}, data_seed, models, **settings), {})
-        return run_sweep(spec, place.settings, self._pool, self, time.time(), workers=1)[0]
+        return run_sweep(spec, place.settings, self._pool, self, time.time(), workers=1).objective.storage
 
     def say(self, message):
         self.said.append(message)
@@ -30,7 +30,7 @@ class Runner:
     def introduce(self, prepared):
         pass
 
-    def update(self, storage):
+    def update(self, objective):
         pass
 
 

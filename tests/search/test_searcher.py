@@ -1,26 +1,33 @@
+"""How one study chooses its parameters."""
+
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from optuna.distributions import json_to_distribution
 
 from hpo.search import pruners
-from hpo.search.searcher import Study
-from hpo.storage.records import Trial
+from hpo.search.history import History
+from hpo.search.searcher import Searcher
+from hpo.storage.trials import Configuration, Goal, Trial
+from hpo.tabular.plans import plan_studies
 from hpo.tabular.spec.types import TableSpec
 from trainers.contract import Feature, Shape
 
 SHAPE = Shape(10_000, 5, 0, [Feature()] * 10)
+RMSE = Goal("rmse")
+
+
+def searcher_for(spec, after_trial=0):
+    [plan] = plan_studies(spec, SHAPE, SHAPE.n_rows)
+    return Searcher(spec, plan, History(plan, RMSE, after_trial))
 
 
 def make_study(model="lightgbm", space=None, after_trial=0, first=(), **settings):
     data = {"path": "t.csv", "target": "y"}
-    return Study(
-        TableSpec(name="s", data=data, metric="rmse", models={model: {"space": space, "first": first}}, **settings),
-        model,
-        SHAPE,
-        after_trial,
-    )
+    models = {model: {"space": space, "first": first}}
+    return searcher_for(TableSpec(name="s", data=data, metric="rmse", models=models, **settings), after_trial)
 
 
 def trial(number=0, state="complete", **fields):
@@ -33,7 +40,7 @@ def search(study, n_trials, outcome=lambda params: {"score": 1.0}, allowance=mat
     while len(trials) < n_trials and (proposal := study.propose(allowance)):
         known = {"params": proposal.params, "start": proposal.start, "cost": proposal.cost, "seconds": proposal.cost}
         trials.append(trial(len(trials), **known | outcome(proposal.params)))
-        study.observe(trials[-1])
+        study.history.put(trials[-1])
     return trials
 
 
@@ -48,7 +55,7 @@ def test_a_finite_space_is_tried_once_each_and_then_exhausted(method):
     study = make_study("linear", {"alpha": [1, 2, 3, 4], "scaling": ["robust", "standard"]}, search={"method": method})
     cells = [(t.params["alpha"], t.params["scaling"]) for t in search(study, 50)]
     assert len(cells) == len(set(cells)) == 8
-    assert study.exhausted
+    assert study.is_exhausted
 
 
 def test_the_sampler_homes_in():
@@ -81,7 +88,7 @@ def test_history_outside_a_changed_space_is_kept_from_the_sampler_without_harm()
     old = search(make_study("mlp", {"optimizer": ["sgd", "adam"]}), 12)
     study = make_study("mlp", {"optimizer": ["adamw", "sgd"]})
     for each in old:
-        study.observe(each)
+        study.history.put(each)
     assert study.propose(math.inf).params["optimizer"] in ("adamw", "sgd")
 
 
@@ -89,25 +96,25 @@ def test_a_study_is_given_up_after_three_errors_but_not_for_an_earlier_runs():
     studies = [make_study(after_trial=after_trial) for after_trial in (0, 1)]
     for study in studies:
         for i in range(3):
-            study.observe(trial(i, "failed", ended=1))
-    assert [study.broken for study in studies] == [True, False]
+            study.history.put(trial(i, "failed", ended=1))
+    assert [study.history.is_broken for study in studies] == [True, False]
 
 
 def test_racing_compares_the_same_folds_so_an_easy_first_fold_shields_nobody():
     leaders = [trial(stages=[1.0, 2.0, 3.0]), trial(stages=[1.1, 2.0, 3.0])]
-    assert pruners.limits(leaders, "rmse") == pytest.approx([1.1 * 1.015 + 0.05, 2.03, 3.045])
-    assert pruners.limits([trial(stages=[0.9, 0.8])], "roc_auc") == pytest.approx([0.103, 0.206])
-    assert pruners.limits([], "rmse") == []
+    assert pruners.race(leaders, RMSE) == pytest.approx([1.1 * 1.015 + 0.05, 2.03, 3.045])
+    assert pruners.race([trial(stages=[0.9, 0.8])], Goal("roc_auc", maximise=True)) == pytest.approx([0.103, 0.206])
+    assert pruners.race([], RMSE) == []
 
 
 def test_the_median_rule_waits_for_five_trials():
     trials = [trial(stages=[float(i), i + 1.0]) for i in range(5)]
-    assert (pruners.medians(trials[:4], "rmse"), pruners.medians(trials, "rmse")) == ([], [2, 3])
+    assert (pruners.median(trials[:4], RMSE), pruners.median(trials, RMSE)) == ([], [2, 3])
     for pruning, expected in (("median", [2, 3]), (False, [])):
         study = make_study(search={"pruning": pruning})
         for i, each in enumerate(trials):
-            study.observe(each.model_copy(update={"id": i, "score": 1.0}))
-        assert study.limits(None) == expected
+            study.history.put(replace(each, id=i, score=1.0))
+        assert study.pruning_limits(Configuration(params={}, cost=1)) == expected
 
 
 def test_the_gaussian_process_homes_in():
@@ -130,15 +137,15 @@ def test_greedy_tunes_one_parameter_at_a_time_in_order_and_keeps_the_best():
         (3, 30, 0), (5, 30, 0), (7, 30, 0), (5, 10, 0), (5, 90, 0),
         (5, 90, 0.25), (5, 90, 0.5), (5, 90, 0.75), (5, 90, 1)
     ]  # fmt: skip
-    assert study.exhausted
+    assert study.propose(math.inf) is None
 
 
 def test_greedy_waits_for_a_parameters_trials_before_it_moves_on():
     study = make_study(space={"max_depth": [3, 5], "num_leaves": [10, 30]}, search={"method": "greedy"})
     running = search(study, 99, lambda params: {"state": "running"})
-    assert (len(running), study.exhausted) == (2, False)
+    assert len(running) == 2
     for each, score in zip(running, (2.0, 1.0), strict=True):
-        study.observe(each.model_copy(update={"state": "complete", "score": score}))
+        study.history.put(replace(each, state="complete", score=score))
     assert study.propose(math.inf).params == running[1].params | {"num_leaves": 10}
 
 
@@ -148,26 +155,9 @@ def test_the_users_first_configurations_run_first_exactly_as_given_and_once():
     wanted = {"num_leaves": 2000, "learning_rate": 0.001, "max_bin": 63, "lambda_l2": 0, "feature_fraction": 1}
     assert wanted.items() <= trials[0].params.items()
     assert [t.params["bagging_fraction"] == 0.5 for t in trials] == [False, True, False, False, False, False]
-    assert "num_leaves" not in study.searched(trials[0].params)  # Optuna cannot hold a value outside its range
-
-
-@pytest.mark.parametrize(
-    ("n_rows", "search_settings", "start", "expected"),
-    [
-        (80_000, {}, None, 2.0),
-        (79_999, {}, None, None),
-        (80_000, {}, 0, None),
-        (80_000, {"pruning": "none"}, None, None),
-        (80_000, {"method": "greedy"}, None, None),
-    ],
-)
-def test_only_a_samplers_trials_on_a_large_table_are_screened(n_rows, search_settings, start, expected):
-    spec = TableSpec(name="s", data={"path": "t.csv", "target": "y"}, metric="rmse", search=search_settings)
-    study = Study(spec, "lightgbm", Shape(n_rows, 1, 0, SHAPE.features))
-    study.observe(trial(0, "pruned", sample_loss=3.0))
-    assert study.sample_limit(start) is None  # a study needs a complete trial first
-    study.observe(trial(1, score=1.0, sample_loss=2.0))
-    assert study.sample_limit(start) == expected
+    assert "num_leaves" not in study.sampler.stored_form(
+        trials[0].params
+    )  # Optuna cannot hold a value outside its range
 
 
 @pytest.mark.parametrize("method", ["tpe", "gp", "random", "grid", "greedy"])
@@ -181,11 +171,11 @@ def test_one_as_a_whole_number_a_fraction_and_a_truth_are_three_values_for_an_ow
         models={"own": forest},
         search={"method": method},
     )
-    study = Study(TableSpec.model_validate_json(spec.model_dump_json()), "own", SHAPE)
+    study = searcher_for(TableSpec.model_validate_json(spec.model_dump_json()))
     trials = search(study, 20)
     assert sorted(repr(t.params["max_features"]) for t in trials) == sorted(map(repr, choices))
     for each in trials:
-        position, distribution = study.searched(each.params)["max_features"]
+        position, distribution = study.sampler.stored_form(each.params)["max_features"]
         shown = json_to_distribution(distribution).to_external_repr(position)
         assert shown == repr(each.params["max_features"])
 
