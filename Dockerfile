@@ -20,10 +20,17 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt --no-deps \
     --index-url "https://download.pytorch.org/whl/${TORCH}" torch
 
+# XGBoost's build without CUDA is far smaller, but a mirror may lack it. The usual build then comes in the next step.
 COPY deploy/xgboost-cpu /src/xgboost-cpu
+RUN if [ "${TORCH}" = cpu ]; then \
+        pip install --no-cache-dir --constraint /src/constraints.txt /src/xgboost-cpu \
+        || echo "xgboost-cpu is not available, so the image gets the larger xgboost."; \
+    fi
+
+# NCCL comes with XGBoost's usual build, which needs it only to train on several GPUs at once.
 COPY --from=requirements /requirements.txt /src/
-RUN if [ "${TORCH}" = cpu ]; then xgboost=/src/xgboost-cpu; else xgboost=xgboost; fi \
-    && pip install --no-cache-dir --constraint /src/constraints.txt --requirement /src/requirements.txt "${xgboost}"
+RUN pip install --no-cache-dir --constraint /src/constraints.txt --requirement /src/requirements.txt \
+    && if [ "${TORCH}" = cpu ]; then pip uninstall --yes nvidia-nccl-cu12; fi
 
 COPY deploy/as-folder-owner /usr/local/bin/
 COPY pyproject.toml README.md /src/

@@ -126,7 +126,7 @@ def test_a_sweep_survives_a_killed_worker_a_restart_of_postgresql_and_down_and_u
     assert predicted.corr(pd.read_csv(stack.folder / "train.csv").SalePrice) > 0.9
     assert (stack.folder / "out.csv").stat().st_uid == stack.folder.stat().st_uid
 
-    # The image has XGBoost's build without CUDA, but a model may be served anywhere.
+    # The image may have XGBoost's build without CUDA, but a model may be served anywhere.
     stack.cli("export", "house-prices", "model", "--model", "xgboost")
     assert "xgboost==" in (stack.folder / "model/requirements.txt").read_text()
     assert "nvidia" not in stack.compose("exec", "-T", "mlflow", "pip", "list")
