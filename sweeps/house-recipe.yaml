@@ -8,7 +8,7 @@ selection:
   top: 10
   among: numeric
   keep: [HouseStyle, ExterQual, KitchenQual, Neighborhood, LotArea, LotFrontage, CentralAir, Fireplaces]
-search: {method: grid}  # of one cell
+search: {method: grid}  # every value below is fixed, so the grid is one trial
 models:
   mlp:
     space:

@@ -16,7 +16,7 @@ models:
       verbose: false
       allow_writing_files: false
   net:
-    trainer: own_net.Net  # beside this file
+    trainer: own_net.Net  # own_net.py is in this folder
     space:
       width: [32, 64, 128]
       learning_rate: {low: 1e-3, high: 2e-2, log: true}

@@ -1,4 +1,4 @@
-# docs/examples/polynomial.md has the lines that make this table.
+# docs/examples/polynomial.md has the code that writes this table.
 name: polynomial
 data: {path: ../polynomial.csv, target: y}
 metric: mse

@@ -1,6 +1,7 @@
 """The manual's commands and every file in sweeps/, as a user would run them."""
 
 import json
+import re
 import shlex
 import signal
 
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from ruamel.yaml import YAML
+from sklearn.datasets import load_breast_cancer
 
 from hpo.tabular.spec.json_schema import json_schema
 from tests.helpers import ROOT, make_frame, snippets
@@ -29,6 +31,32 @@ def houses(n=120):
 def cars():
     frame = make_frame(n=120).rename(columns={"id": "SaleID", "y": "price"})
     return frame.assign(regDate=20040402 + np.arange(120) % 9, creatDate=20160404 + np.arange(120) % 7)
+
+
+def hpo_commands(page):
+    """Return the arguments of each `hpo` command in a page's shell blocks."""
+    lines = [line for block in snippets(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hpo ")]
+
+
+def prose(path):
+    """Return a page's text without its code blocks."""
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(path):
+    """Return the anchor that GitHub gives each heading of a page."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]:
+        for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {link}"
 
 
 def test_every_sweep_file_is_run_below_and_fits_the_json_schema():
@@ -52,15 +80,34 @@ def test_the_json_schema_refuses_slips(wrong):
         jsonschema.validate({"data": {"target": "y"}} | wrong, json_schema())
 
 
+def test_getting_started_prints_what_the_page_shows_and_predicts_the_right_labels(place):
+    page = "docs/getting-started.md"
+    place.script(snippets(page, "python")[0])
+    check, run, status, predict, report, ui = hpo_commands(page)
+    assert ui == ["ui"]  # the README's test runs this command
+
+    shown = [line for line in snippets(page, "text")[0].splitlines() if line != "..."]
+    assert set(shown) <= set(place.run(*check).stdout.splitlines())
+
+    # One trial of each model in place of the time budget, so that the machine's speed does not matter.
+    assert run[-2] == "--time"
+    summary = place.run(*run[:-2], "--trials", 3).stdout
+    assert summary.startswith("cancer: 3 complete")
+    assert "Expected log_loss" in summary
+    assert place.call(*status) == summary
+
+    place.call(*predict)
+    truth = load_breast_cancer(as_frame=True).target.sample(5, random_state=0)
+    assert pd.read_csv(place.folder / "predictions.csv").target.tolist() == truth.tolist()
+
+    assert "The best single model is" in place.run(*report).stdout
+    assert "worst radius" in (place.folder / "cancer.html").read_text()
+
+
 def test_the_readmes_commands_and_python(place):
     houses().to_csv(place.folder / "train.csv", index=False)
     houses().drop(columns="SalePrice").to_csv(place.folder / "test.csv", index=False)
-    commands = [
-        shlex.split(line, comments=True) for block in snippets("README.md", "sh") for line in block.splitlines()
-    ]
-    commands = [
-        ["4s" if word == "60s" else word for word in command[1:]] for command in commands if command[:1] == ["hpo"]
-    ]
+    commands = [["4s" if word == "60s" else word for word in command] for command in hpo_commands("README.md")]
     assert [command[0] for command in commands] == ["run", "predict", "report", "export", "ui"]
     for command in commands[:-1]:
         place.run(*command)
