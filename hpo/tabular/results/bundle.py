@@ -18,7 +18,7 @@ from hpo.errors import InputError
 
 _ENTRY = "hpo.tabular.results.served"
 _OURS = ("hpo", "trainers")
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).parents[3]
 # Looking a name up reads every installed package's list of files, so the usual ones are listed here.
 _USUAL = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "lightgbm", "xgboost", "torch", "skops")
 _KNOWN = {"sklearn": "scikit-learn"} | {name: name for name in _USUAL}
