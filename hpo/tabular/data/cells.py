@@ -23,10 +23,11 @@ PLACEHOLDERS = ("", "-", "--", "---", "\u2013", "\u2014", ".", "..", "?", "na", 
                 "none", "nil", "<na>", "\\n", "missing", "unknown", "#n/a", "#div/0!", "#value!", "#ref!", "#num!",
                 "#name?", "#null!", "inf", "-inf", "+inf", "infinity", "-infinity")  # fmt: skip
 EXACT_LIMIT = 2**53  # a float holds every whole number below this
+_NEARLY_ALL = 0.9
 
 
 def matches(text: pa.Array, pattern: str) -> Array:
-    """Mark the texts in which the regular expression is found."""
+    """Return a mask of the texts in which the regular expression is found."""
     return np.asarray(pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False))
 
 
@@ -66,7 +67,8 @@ def _spelled(value: object) -> str | None:
     if value is None:
         return None
     text = str(value)
-    if isinstance(value, Real | Decimal) and text[-4:-3] == ".":
+    has_three_decimals = text[-4:-3] == "."
+    if has_three_decimals and isinstance(value, Real | Decimal):
         return text + "0"  # as text, 1.234 could be taken for a number with a thousands point
     return text
 
@@ -95,10 +97,12 @@ class Cells:
 
     @property
     def is_text(self) -> bool:
+        """Whether the source gave the column as text."""
         return bool(pa.types.is_string(self.column.type))
 
     @property
     def is_duration(self) -> bool:
+        """Whether the source typed the column as durations."""
         return bool(pa.types.is_duration(self.column.type))
 
     def error(self, row: SupportsInt, problem: str) -> InputError:
@@ -126,13 +130,13 @@ class Cells:
 
     @cached_property
     def is_placeholder(self) -> Array:
-        """Marks the entries of `text` that stand for no value."""
+        """A mask of the entries of `text` that stand for no value."""
         found = pc.is_in(pc.utf8_lower(self.text), pa.array(PLACEHOLDERS))
         return np.asarray(found.to_numpy(zero_copy_only=False))
 
     @property
     def blank(self) -> Array:
-        """Marks the rows that are empty or hold a placeholder."""
+        """A mask of the rows that are empty or hold a placeholder."""
         return self.is_placeholder[self.index]
 
     def rows_where(self, marked: Array) -> Array:
@@ -146,7 +150,10 @@ class Cells:
 
     def mostly(self, marked: Array) -> bool:
         """Return whether over nine in ten of the rows that hold something have a marked entry in `text`."""
-        return bool(marked.any() and marked[self.index][~self.blank].mean() > 0.9)
+        if not marked.any():
+            return False
+        by_row = marked[self.index]
+        return bool(by_row[~self.blank].mean() > _NEARLY_ALL)
 
 
 def to_seconds(durations: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -155,7 +162,7 @@ def to_seconds(durations: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedAr
 
 
 def _as_text(values: pa.Array) -> pa.Array:
-    """A whole float is written as a whole number, so that a code reads the same after a gap has made it a float."""
+    """Convert cells to text. 7.0 is written as 7, so that a code reads the same after a gap has made it a float."""
     if pa.types.is_duration(values.type):
         values = to_seconds(values)
     if not pa.types.is_floating(values.type):

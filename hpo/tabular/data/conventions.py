@@ -15,7 +15,7 @@ class Conventions:
     """A training table's decimal marks and date orders: as stated, or as its cells prove."""
 
     def __init__(self, sheet: Sheet, date_order: str | None = None) -> None:
-        """`date_order` stands in for a stated one."""
+        """Find the sheet's decimal mark. A `date_order` is used in place of the one that the user stated."""
         self._form = sheet.source.form
         self._stated_order = date_order or self._form.dates
         self._has_semicolons = sheet.source.separator == ";"
@@ -36,15 +36,17 @@ class Conventions:
         return max(".,", key=votes.count) if votes else None
 
     def numbers(self, cells: Cells) -> Parsed:
-        """Read a column as numbers. Raises if nothing says what a mark in it means."""
+        """Read a column as numbers. Raise if nothing says what a mark in it means."""
         return self.numbers_and_mark(cells)[0]
 
     def numbers_and_mark(self, cells: Cells) -> tuple[Parsed, str | None]:
         """Read a column as numbers, and return its decimal mark too, unless nothing has settled that."""
         column = Numbers(cells)
-        if self.decimal and (self._form.decimal or column.plain(self.decimal) is not None):
-            return column.parse(self.decimal), self.decimal
-        if not self.decimal and column.plain(".") is not None:
+        if self.decimal:
+            is_stated = self._form.decimal is not None
+            if is_stated or column.plain(self.decimal) is not None:
+                return column.parse(self.decimal), self.decimal
+        elif column.plain(".") is not None:
             if not column.has("."):
                 return column.parse("."), None
             if not self._has_semicolons:
@@ -56,14 +58,15 @@ class Conventions:
         return parsed, mark
 
     def _refuse_ambiguous(self, column: Numbers) -> None:
-        """A point is taken for a decimal mark, except between semicolons."""
-        for character in ".," if self._has_semicolons else ",":
+        """Raise for a number such as 1,234. A point is taken for a decimal mark, except between semicolons."""
+        doubtful_marks = ".," if self._has_semicolons else ","
+        for character in doubtful_marks:
             rows = column.ambiguous_rows(character)
             if len(rows):
                 raise column.cells.error(rows[0], f"{numbers.AMBIGUOUS}. {numbers.STATE_THE_MARK}")
 
     def date_order(self, column: Dates) -> str | None:
-        """Return a column's date order, or None if it needs none. Raises if it needs one that nothing gives."""
+        """Return a column's date order, or None if it needs none. Raise if it needs one that nothing gives."""
         order = column.proven_order or self._stated_order or column.customary_order
         if order is None and len(column.ambiguous_rows):
             raise column.cells.error(column.ambiguous_rows[0], f"{dates.AMBIGUOUS}. {dates.STATE_THE_ORDER}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainers.monitor import Array
 
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 divided by the golden ratio, which mixes bits well
 # Repeats are expected if chance gives this share of them, and leaves no more than this many times the distinct rows.
 _EXPLAINED_SHARE = 0.5
 _MAX_DISTINCT_RATIO = 1.25
@@ -37,7 +37,8 @@ def hash_rows(columns: Sequence[Array]) -> Array:
     hashes = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         if column.dtype.kind == "f":
-            column = np.where(np.isnan(column), np.inf, column + 0).view(f"u{column.itemsize}")  # adding turns -0 to 0
+            canonical = np.where(np.isnan(column), np.inf, column + 0)  # adding 0 turns -0.0 into 0.0
+            column = canonical.view(f"u{column.itemsize}")
         hashes ^= column.astype(np.uint64)
         hashes ^= hashes >> np.uint64(32)
         hashes *= _MULTIPLIER
@@ -62,7 +63,7 @@ def _count_distinct(hashes: Array) -> int:
 
 
 def _repeats_are_expected(features: Sequence[Array], feature_hashes: Array, y: Array, n_distinct: int) -> bool:
-    """Compare the table with shuffled versions of itself, in which no row can be a copy."""
+    """Return whether shuffled versions of the table, in which no row can be a copy, have about as many repeats."""
     rng = np.random.default_rng(0)
     order = rng.permutation(len(y))
 
@@ -94,5 +95,5 @@ def join_copied_groups(groups: Array, originals: Array) -> Array:
 
     n_groups = groups.max() + 1
     links = coo_array((counts[linked], (copying[linked], copied[linked])), shape=(n_groups, n_groups))
-    joined = csgraph.connected_components(links, directed=False)[1]
+    _, joined = csgraph.connected_components(links, directed=False)
     return np.asarray(joined[groups], np.int32)

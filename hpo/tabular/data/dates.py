@@ -72,8 +72,9 @@ class Dates:
 
     @property
     def customary_order(self) -> str | None:
-        """Day first if the ambiguous dates are all written with points, as in 01.02.2024."""
-        pointed = matches(self.cells.text, r"^\d\d?\.")[self.cells.index[self.ambiguous_rows]]
+        """DAY_FIRST if the ambiguous dates are all written with points, as in 01.02.2024."""
+        has_points = matches(self.cells.text, r"^\d\d?\.")
+        pointed = has_points[self.cells.index[self.ambiguous_rows]]
         return DAY_FIRST if len(pointed) and pointed.all() else None
 
     def parse(self, order: str | None) -> Parsed:
@@ -83,9 +84,14 @@ class Dates:
     def parse_leniently(self, order: str | None) -> Parsed:
         """Read as `parse` does, but also take a date that is possible only in the other order."""
         first, second = self._fields
-        return self._parse((first > 12) | ((order == DAY_FIRST) & ~(second > 12)))
+        must_be_day_first = first > 12
+        must_be_month_first = second > 12
+        if order == DAY_FIRST:
+            return self._parse(must_be_day_first | ~must_be_month_first)
+        return self._parse(must_be_day_first)
 
     def _parse(self, day_first: Array) -> Parsed:
+        """Read seconds since 1970. `day_first` gives the order of each distinct cell."""
         import pandas as pd
 
         text = pc.if_else(

@@ -21,11 +21,14 @@ _ACCENTED_WORD = re.compile(rb"(?<![@-\xff])[@-\x7f]*[\x80-\xff][@-\xff]*")
 
 @dataclass(frozen=True)
 class Encoding:
+    """The encoding that a text file is read with."""
+
     name: str
     notice: str | None = None  # says what was assumed, if the file did not settle it
 
 
 def is_unicode(encoding: str) -> bool:
+    """Return whether this is one of the UTF encodings."""
     return encoding.startswith("utf")
 
 
@@ -52,7 +55,8 @@ def find_encoding(sample: bytes, where: str, usual: str | None) -> Encoding:
         return Encoding(name)
 
     if name != _COMMONEST:
-        rivals = [str(guess["encoding"]) for guess in guesses if guess["confidence"] * _CLEAR_LEAD > best["confidence"]]
+        close_guesses = [guess for guess in guesses if guess["confidence"] * _CLEAR_LEAD > best["confidence"]]
+        rivals = [str(guess["encoding"]) for guess in close_guesses]
         _refuse_doubt(where, words, name, rivals)
     reading = f"It was read as {name}, giving {_read(words[0], name)!r:.40}"
     return Encoding(name, f"{where} is not Unicode. {reading}. If that is wrong, give --encoding.")

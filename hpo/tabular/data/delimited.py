@@ -21,9 +21,11 @@ from hpo.tabular.data.decoding import Encoding, find_encoding
 from hpo.tabular.data.header import HEAD_ROWS, MAX_COLUMNS, HeaderFinder
 from hpo.tabular.spec.types import Format
 
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 8 * 2**20
 _HEAD_BYTES = 1_000_000
-_SNIFFED_CHARACTERS = 8000  # about; the sniffer is slow, and at least five lines are always given to it
+_SNIFFED_CHARACTERS = 8000  # about this many are given to the sniffer, which is slow
+_MIN_SNIFFED_LINES = 5
+_MAX_COUNTED_SEPARATORS = 900  # the regular expression engine counts only to 1,000
 
 
 class DelimitedFile:
@@ -42,19 +44,21 @@ class DelimitedFile:
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
+        """Open the file for reading bytes, decompressed as its suffix says."""
         with self._path.open("rb") as file:
             if self._path.suffix.lower() != ".zip":
                 compression = fsspec.utils.infer_compression(self._path.name)
                 yield fsspec.compression.compr[compression](file, mode="rb")
                 return
             with zipfile.ZipFile(file) as archive:
-                members = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX")]
+                members = [name for name in archive.namelist() if _is_saved_file(name)]
                 if len(members) != 1:
                     raise InputError(f"{self._path} holds {len(members)} files. Unzip it and name the table.")
                 yield archive.open(members[0])
 
     def _first_lines(self, sample: bytes) -> list[str]:
-        head = codecs.getincrementaldecoder(self.encoding.name)().decode(sample[:_HEAD_BYTES]).lstrip("\ufeff")
+        decoder = codecs.getincrementaldecoder(self.encoding.name)()  # the sample may end inside a character
+        head = decoder.decode(sample[:_HEAD_BYTES]).lstrip("\ufeff")
         if "\0" in head:
             line = head.count("\n", 0, head.index("\0")) + 1
             raise InputError(f"{self._path}, line {line}: a NUL character. The file is damaged, or needs --encoding.")
@@ -79,7 +83,8 @@ class DelimitedFile:
         ragged: list[Any] = []
 
         def on_ragged(row: Any) -> str:
-            if not row.text.strip(f"{self.separator} \t\x1a"):
+            is_blank = not row.text.strip(f"{self.separator} \t\x1a")  # DOS ends a file with \x1a
+            if is_blank:
                 return "skip"
             ragged.append(row)
             return "error"
@@ -113,9 +118,9 @@ class DelimitedFile:
                     raise
 
     def _refuse_open_quote(self, batch: pa.RecordBatch) -> None:
-        """A quote that never closes makes the last cell swallow whole rows."""
+        """Raise if a cell of the last column holds whole rows, which happens when a quote is never closed."""
         mark = re.escape(self.separator)
-        n_marks = min(len(self._names) - 1, 900)  # the regular expression engine counts to 1,000
+        n_marks = min(len(self._names) - 1, _MAX_COUNTED_SEPARATORS)
         whole_row = rf"\n([^\n{mark}]*{mark}){{{n_marks}}}[^\n]*\n"
         last_column = batch.columns[-1]
         swallowing = last_column.filter(pc.match_substring_regex(last_column, whole_row))
@@ -130,10 +135,15 @@ class DelimitedFile:
         )
 
 
+def _is_saved_file(name: str) -> bool:
+    """Return whether an entry of a zip archive is neither a folder nor the metadata that macOS adds."""
+    return not name.endswith("/") and not name.startswith("__MACOSX")
+
+
 def _sniff_separator(lines: list[str]) -> str:
     import clevercsv
 
     filled = [line for line in lines if line.strip()] or [" "]
-    n_lines = max(5, _SNIFFED_CHARACTERS // len(filled[-1]))
+    n_lines = max(_MIN_SNIFFED_LINES, _SNIFFED_CHARACTERS // len(filled[-1]))
     dialect = clevercsv.Sniffer().sniff("".join(filled[:n_lines]), delimiters=",;\t| ")
     return str(dialect.delimiter) if dialect and dialect.delimiter else ","  # one column has no separator

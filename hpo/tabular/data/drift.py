@@ -13,9 +13,10 @@ from trainers.monitor import Array
 
 Kind = Literal["unseen", "missing", "out_of_range"]
 _N_EXAMPLES = 3
-_MIN_RISE = 0.05  # of the rows; and the odds must be
-_MIN_ODDS_RATIO = 3  # this many times training's
-_CHANCE = 0.001  # that rows like training's give so large a share, at most
+# A share of the rows has drifted if it passes all three of these limits.
+_MIN_RISE = 0.05  # above training's share
+_MIN_ODDS_RATIO = 3  # against training's odds
+_CHANCE = 0.001  # the most that rows like training's may have of giving so large a share
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class DriftMonitor:
         if column.extremes is None:
             return
         low, high = column.extremes
-        far = (values < low - (high - low)) | (values > high + (high - low))
+        width = high - low
+        far = (values < low - width) | (values > high + width)
         self._counts[column.name, "out_of_range"] += int(far.sum())
         if far.any() and not self._examples[column.name]:
             self._examples[column.name] = [f"{value:.6g}" for value in np.unique(values[far])[:_N_EXAMPLES]]
@@ -88,7 +90,10 @@ class DriftMonitor:
         return sorted(found, key=lambda drift: -drift.share)
 
     def _training_shares(self, column: Column) -> dict[Kind, float]:
-        """As Good and Turing showed, new levels come about as often as training had levels of a single row."""
+        """Return the share of rows that training leads one to expect of each kind.
+
+        By the Good-Turing estimate, new levels come about as often as training had levels of a single row.
+        """
         n_rows = self._schema.n_rows or 1  # if it was not recorded, a column that had gaps is not judged on them
         return {
             "missing": min(1, (column.missing + column.n_gap_level) / n_rows),
@@ -107,7 +112,9 @@ def _known(column: Column, kind: Kind) -> list[str]:
 
 def _far_above(share: float, usual: float, n_rows: int) -> bool:
     """Return whether a share is both much larger than the usual one, and unlikely to be so by chance."""
-    if share < usual + _MIN_RISE or share * (1 - usual) < _MIN_ODDS_RATIO * usual * (1 - share):
+    rise_is_small = share < usual + _MIN_RISE
+    odds_are_close = share * (1 - usual) < _MIN_ODDS_RATIO * usual * (1 - share)
+    if rise_is_small or odds_are_close:
         return False
     if usual == 0:
         return True

@@ -33,11 +33,12 @@ def parse_durations(cells: Cells) -> Parsed:
     if cells.is_duration:
         return Parsed.clean(to_seconds(cells.column).to_numpy())
     clock = _seconds(cells.text, _CLOCK)
-    return cells.by_row(np.where(np.isnan(clock), _seconds(cells.text, _ISO), clock))
+    iso = _seconds(cells.text, _ISO)
+    return cells.by_row(np.where(np.isnan(clock), iso, clock))
 
 
 def _has_form(text: pa.Array, pattern: str) -> Array:
-    """Every part of a pattern is optional, so a digit is required too."""
+    """Return a mask of the texts that match. Every part of a pattern is optional, so a digit is required too."""
     return np.asarray(matches(text, pattern) & matches(text, r"\d"))
 
 
@@ -47,7 +48,8 @@ def _seconds(text: pa.Array, pattern: str) -> Array:
     parts = {}
     for unit in _SECONDS:
         if f"<{unit}>" in pattern:
-            amounts = pc.replace_substring_regex(pc.struct_field(found, unit), "^$", "0").cast(pa.float64())
+            digits = pc.struct_field(found, unit)
+            amounts = pc.replace_substring_regex(digits, "^$", "0").cast(pa.float64())
             parts[unit] = amounts.to_numpy(zero_copy_only=False) * _SECONDS[unit]
     total = np.sum(list(parts.values()), axis=0)
     negated = -total

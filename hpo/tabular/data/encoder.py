@@ -22,11 +22,11 @@ from hpo.tabular.data.schema import Column, Schema, stack
 from hpo.tabular.data.sheet import Sheet, Source
 from trainers.monitor import Array
 
-_MAX_LISTED = 10
+_MAX_LISTED = 10  # columns in one message
 
 
 class Encoder:
-    """Encodes the batches of one source."""
+    """Turns the batches of one source into features, and collects what the user should know about them."""
 
     def __init__(self, schema: Schema, source: Source) -> None:
         self._schema = schema
@@ -50,10 +50,10 @@ class Encoder:
         return notices + [drift.describe() for drift in self.drift.findings()]
 
     def encode(self, sheet: Sheet) -> Array:
-        """Return (rows, features) float32."""
+        """Return the features of a batch, as a float32 array of shape (rows, features)."""
         columns = self._schema.used
         first_is_category = any(column.name == sheet.names[0] and column.levels for column in columns)
-        if not first_is_category:
+        if not first_is_category:  # among categories, "Total" may be a level like any other
             sheet.refuse_totals_label()
         cells = self._find_cells(sheet)
         numeric = self._numeric_features(cells)
@@ -71,7 +71,7 @@ class Encoder:
                 elif _holds_durations(column, numeric.get(column.name)):
                     values = _durations(cells[column.name])
                 else:
-                    values = self._features(column, numeric[column.name], numeric.values())
+                    values = self._feature_values(column, numeric[column.name], numeric.values())
                 self.drift.count_values(column, values)
                 valueless &= np.isnan(values)
             parts += column.expand(values)
@@ -93,7 +93,8 @@ class Encoder:
         features = {}
         for column in self._schema.used:
             if column.kind == "numeric" and not column.duration:
-                features[column.name] = feature = Numbers(cells[column.name])
+                feature = Numbers(cells[column.name])
+                features[column.name] = feature
                 trained = self._trained_mark(column)
                 is_as_in_training = feature.plain(trained or ".") is not None
                 if not is_as_in_training and feature.proven_mark:
@@ -114,15 +115,23 @@ class Encoder:
             else:
                 found[column.name] = sheet.cells(name)
                 spare = [other for other in spare if other != name]
-        if not absent:
-            return found
-        advice = hint(absent[0], spare)
-        if not found:
-            advice = "If it has no header, say so with --no-header." if self._source.separator else ""
-        elif not advice.startswith("Did you mean"):
-            advice = ""
-        listed = ", ".join(map(repr, absent[:_MAX_LISTED])) + (", ..." if len(absent) > _MAX_LISTED else "")
-        raise InputError(f"{sheet.where} lacks columns that the model was trained on: {listed}. {advice}".strip())
+        if absent:
+            raise self._absent_columns_error(absent, spare, found_any=bool(found))
+        return found
+
+    def _absent_columns_error(self, absent: list[str], spare: list[str], *, found_any: bool) -> InputError:
+        advice = ""
+        if found_any:
+            suggestion = hint(absent[0], spare)
+            if suggestion.startswith("Did you mean"):
+                advice = suggestion
+        elif self._source.separator:
+            advice = "If it has no header, say so with --no-header."
+        listed = ", ".join(map(repr, absent[:_MAX_LISTED]))
+        if len(absent) > _MAX_LISTED:
+            listed += ", ..."
+        where = self._source.where
+        return InputError(f"{where} lacks columns that the model was trained on: {listed}. {advice}".strip())
 
     def _codes(self, column: Column, levels: Levels) -> Array:
         levels.refuse_lost_spelling(column.levels)
@@ -132,7 +141,7 @@ class Encoder:
             codes[levels.empty] = column.levels.index(column.gap_level)
         return codes
 
-    def _features(self, column: Column, cells: Numbers, neighbours: Iterable[Numbers]) -> Array:
+    def _feature_values(self, column: Column, cells: Numbers, neighbours: Iterable[Numbers]) -> Array:
         parsed = self._numbers(column, cells, neighbours)
         if len(parsed.bad):
             raise cells.cells.error(parsed.bad[0], "cannot be read, and this column held numbers in training.")
@@ -144,17 +153,25 @@ class Encoder:
         return column.decimal or self._schema.decimal
 
     def _numbers(self, column: Column, cells: Numbers, neighbours: Iterable[Numbers]) -> Parsed:
-        """Only a number such as 1,234 or 1.234 needs a decimal mark to be chosen. Any other has one reading."""
+        """Read a column as numbers, choosing its decimal mark.
+
+        Only a number such as 1,234 or 1.234 depends on that choice. Where neither training nor the column settles it,
+        the `neighbours` may, which are the batch's numeric features.
+        """
         stated = self._source.form.decimal
         if stated or not cells.cells.is_text:
             return cells.parse_leniently(stated or ".")
         trained = self._trained_mark(column)
-        usual = trained or (None if self._source.separator == ";" else ".")
+        usual = trained  # the mark to assume, if any
+        if not usual and self._source.separator != ";":
+            usual = "."
         proven = self._proven_marks[trained]
         if usual and OTHER_MARK[usual] not in proven and cells.plain(usual) is not None:
             return cells.parse(usual)
 
-        shown = cells.proven_mark or next(iter(proven - {usual} or proven), None)
+        # The mark that these rows show. Among those that other columns or batches proved, an unusual one comes first.
+        candidates = (proven - {usual}) or proven
+        shown = cells.proven_mark or next(iter(candidates), None)
         for character in OTHER_MARK:
             rows = cells.ambiguous_rows(character)
             if not len(rows):
@@ -164,7 +181,7 @@ class Encoder:
                 problem = f"{numbers.AMBIGUOUS}: training's decimal mark was {usual!r}, but here others have {shown!r}"
                 raise cells.cells.error(rows[0], f"{problem}. {numbers.STATE_THE_MARK}")
             if not follows_training and shown is None:
-                shown = next(filter(None, (other.proven_mark for other in neighbours)), None)
+                shown = next((other.proven_mark for other in neighbours if other.proven_mark), None)
                 if shown is None:
                     raise cells.cells.error(rows[0], f"{numbers.AMBIGUOUS}. {numbers.STATE_THE_MARK}")
                 proven.add(shown)
@@ -173,15 +190,17 @@ class Encoder:
     @property
     def _has_another_separator(self) -> bool:
         """Whether this is a text file that was saved another way than training's, perhaps with another mark."""
-        trained = self._schema.separator or (";" if self._schema.decimal == "," else ",")
+        customary = ";" if self._schema.decimal == "," else ","
+        trained = self._schema.separator or customary
         return self._source.separator not in (None, trained)
 
     def _dates(self, column: Column, cells: Dates) -> Array:
-        """Only a date such as 01/02/2024 needs an order to be chosen. Any other has one reading."""
+        """Return a column's seconds since 1970. Only a date such as 01/02/2024 needs an order to be chosen."""
         proven = self._proven_orders[column.name]
         proven.update(order for order in (DAY_FIRST, MONTH_FIRST) if len(cells.rows_proving(order)))
         order = self._source.form.dates or column.date_order or cells.customary_order or next(iter(proven), None)
-        if len(cells.ambiguous_rows) and (order is None or proven - {order}):
+        order_is_in_doubt = order is None or bool(proven - {order})
+        if len(cells.ambiguous_rows) and order_is_in_doubt:
             problem = dates.AMBIGUOUS
             if order is not None:
                 expected = order.replace("_", " ")
@@ -191,15 +210,18 @@ class Encoder:
         if len(parsed.bad):
             row = parsed.bad[0]
             problem = "cannot be read, and this column held dates in training."
-            if matches(cells.cells.text, r"^-?\d+(\.\d+)?(e\+?\d+)?$")[cells.cells.index[row]]:
+            is_number = matches(cells.cells.text, r"^-?\d+(\.\d+)?(e\+?\d+)?$")
+            if is_number[cells.cells.index[row]]:
                 problem += " A count since 1970 has no unit: write dates as text, such as 2024-01-31."
             raise cells.cells.error(row, problem)
         return parsed.values
 
 
 def _holds_durations(column: Column, cells: Numbers | None) -> bool:
+    """Return whether a numeric column holds durations. `cells` is None where the schema says that it does."""
     if cells is None:
         return True
+    # An older schema does not say, so the cells decide.
     return column.duration is None and cells.plain(".") is None and likely_durations(cells.cells)
 
 
@@ -213,10 +235,11 @@ def _durations(cells: Cells) -> Array:
 
 
 def _refuse_misread_thousands(column: Column, cells: Cells, values: Array) -> None:
-    """Where training wrote 1234 as 1.234, another program may have read that text as a number near 1."""
+    """Raise if training wrote 1234 as 1.234, and another program seems to have read such text as a number near 1."""
     low, high = column.extremes or (-np.inf, np.inf)
     outside = (values < low) | (values > high)
-    rows = np.flatnonzero(outside & (values * 1000 >= low) & (values * 1000 <= high))
+    inside_as_thousands = (values * 1000 >= low) & (values * 1000 <= high)
+    rows = np.flatnonzero(outside & inside_as_thousands)
     if len(rows):
         problem = "is a thousandth of this column's values in training, where the point marked thousands."
         raise cells.error(rows[0], f"{problem} Write it without that point, or give the column as text.")

@@ -29,7 +29,7 @@ class Frame:
     def __init__(
         self, rows: Any, expected: Expected | None = None, form: Format | None = None, *, by_position: bool = False
     ) -> None:
-        """With `by_position`, the columns get the expected names in order, whatever they are called."""
+        """Convert the rows. With `by_position`, the columns get the expected names, whatever they are called."""
         self.form = form or Format()
         expected = expected or Expected()
         frame = as_frame(rows)
@@ -105,4 +105,5 @@ def _from_pandas(values: "pd.Series[Any]") -> pa.Array | pa.ChunkedArray:
             return from_arrow(pa.array(values, from_pandas=True))
         except (pa.ArrowException, TypeError):
             pass  # a type that Arrow lacks, such as sparse or complex numbers
-    return from_objects(np.where(values.isna(), None, values.astype(object)).tolist())  # type: ignore[call-overload]
+    objects = np.where(values.isna(), None, values.astype(object))  # type: ignore[call-overload]
+    return from_objects(objects.tolist())

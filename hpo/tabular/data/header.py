@@ -54,27 +54,31 @@ class HeaderFinder:
         filled = {i: row for i, row in enumerate(rows) if any(cell.strip() for cell in row)}
         if not filled:
             raise InputError(f"{self._where} is empty.")
-        widths = Counter(len(row) for row in reversed(filled.values()))
-        width = widths.most_common(1)[0][0]
+        widths = Counter(len(row) for row in reversed(filled.values()))  # in a tie, later rows win over titles
+        width, _ = widths.most_common(1)[0]
         if not self._has_header:
             first = next(i for i, row in filled.items() if len(row) == width)
             numbered = [str(i + 1) for i in range(width)]
             return first, self.checked(self._expected.names_for(width) or numbered)
 
         # Below two whole rows, a cell that matches a wanted name is data, not a heading.
-        whole = [i for i, row in filled.items() if len(row) == width and width > 2 and all(row)]
-        candidates = [i for i in filled if len(whole) < 2 or i <= whole[1]]
+        candidates = list(filled)
+        whole_rows = [i for i, row in filled.items() if len(row) == width and all(row)]
+        if width > 2 and len(whole_rows) >= 2:
+            candidates = [i for i in candidates if i <= whole_rows[1]]
 
         def likeness_to_header(i: int) -> tuple[bool, int, bool, int]:
             # A title has one cell, though a spreadsheet pads it; it may even be the target's name.
-            has_several_cells = sum(map(bool, filled[i])) > 1
-            return has_several_cells, self.count_wanted(filled[i]), len(filled[i]) == width, -i
+            row = filled[i]
+            has_several_cells = sum(1 for cell in row if cell) > 1
+            has_usual_width = len(row) == width
+            return has_several_cells, self.count_wanted(row), has_usual_width, -i
 
         position = max(candidates, key=likeness_to_header)
         return position + 1, self.checked(filled[position])
 
     def checked(self, header: Sequence[str]) -> list[str]:
-        """Return the names trimmed, with one made up for each blank. Raises for too many, or for a repeat."""
+        """Return the names trimmed, with one made up for each blank. Raise for too many, or for a repeat."""
         if len(header) > MAX_COLUMNS:
             raise InputError(f"{self._where} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
         names = [name.strip().lstrip("\ufeff") or f"unnamed {i + 1}" for i, name in enumerate(header)]

@@ -20,14 +20,17 @@ PANDAS_GAPS = frozenset(
 )  # fmt: skip
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[-+]?(\d{1,60}\.?\d{0,60}|\.\d{1,60})(e[-+]?\d{1,3})?", re.ASCII)
-_EXACT = Context(prec=120)
+_EXACT = Context(prec=120)  # as many digits as _NUMBER allows
+_ROUNDED_CODE = r"^-?\d(\.\d+)?[eE]\+?(1[5-9]|[2-9]\d)$"  # such as 1.23e+18
 
 
 def meaning(key: str) -> str:
     """Return what is left of a level without its spelling: TRUE, 1, 1.00 and 001 all give the same."""
     text = key.casefold().removesuffix(".")
     text = _TRUTH.get(text, text)
-    return str(_EXACT.normalize(_EXACT.create_decimal(text))) if _NUMBER.fullmatch(text) else text
+    if not _NUMBER.fullmatch(text):
+        return text
+    return str(_EXACT.normalize(_EXACT.create_decimal(text)))
 
 
 def is_typed_value(key: str) -> bool:
@@ -65,12 +68,12 @@ class Levels:
 
     @property
     def empty(self) -> Array:
-        """Marks the rows that hold nothing."""
+        """A mask of the rows that hold nothing."""
         return np.array([not key for key in self.keys])[self.cells.index]
 
     @property
     def like_gaps(self) -> Array:
-        """Marks the rows that hold nothing, or a text such as NA that pandas reads as nothing."""
+        """A mask of the rows that hold nothing, or a text such as NA that pandas reads as nothing."""
         return np.array([not key or key in PANDAS_GAPS for key in self.keys])[self.cells.index]
 
     def codes(self, levels: Sequence[str]) -> Array:
@@ -90,7 +93,7 @@ class Levels:
     def refuse_lost_spelling(self, levels: Sequence[str]) -> None:
         """Raise if a cell was turned into a number on its way here, and so no longer says which level it is."""
         advice = "Give the column as text, such as with dtype=str in pandas, or in quotes in JSON."
-        rounded = self.cells.rows_where(matches(self.cells.text, r"^-?\d(\.\d+)?[eE]\+?(1[5-9]|[2-9]\d)$"))
+        rounded = self.cells.rows_where(matches(self.cells.text, _ROUNDED_CODE))
         if len(rounded) and any(is_long_code(level) for level in levels):
             raise self.cells.error(rounded[0], f"is a long code that has lost its last digits. {advice}")
         if self.cells.is_text:

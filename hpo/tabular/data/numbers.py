@@ -13,8 +13,15 @@ OTHER_MARK = {".": ",", ",": "."}
 AMBIGUOUS = "may have a decimal mark or a thousands mark"
 STATE_THE_MARK = "Say which is the decimal mark, with --decimal , or --decimal ."
 _CURRENCY = r"(?:US|R|A|C|HK)?\p{Sc}|\b(?:USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD)\b"
+_TO_BARE = (
+    (rf"\s*(?:{_CURRENCY}|%)\s*", ""),
+    ("[\u2212\u2013]", "-"),  # the minus sign and the en dash
+    ("\u2019", " "),  # the Swiss thousands mark
+    (r"^\((.*)\)$", r"-\1"),  # accountants write -45 as (45)
+    (r"^(\d.*)-$", r"-\1"),  # or as 45-
+)
 _COMMON_GAPS = pa.array(["NA", "N/A", "-", "?", "null"])
-_TRIAL_ROWS = 1000  # a column of words fails on these, before the whole of it is copied
+_PROBED_ROWS = 1000  # a column of words fails on these, before the whole of it is copied
 
 
 def _pattern(mark: str) -> str:
@@ -37,7 +44,7 @@ class Numbers:
         """Return the values if every cell is a bare number with this decimal mark. This costs one cast."""
         if mark not in self._plain:
             try:
-                _cast(self.cells.column[:_TRIAL_ROWS], mark)
+                _cast(self.cells.column[:_PROBED_ROWS], mark)
                 self._plain[mark] = _cast(self.cells.column, mark)
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 self._plain[mark] = None
@@ -51,13 +58,7 @@ class Numbers:
     def _bare(self) -> pa.Array:
         """The distinct cells without currency and percent signs, and with one spelling of minus and of grouping."""
         text = pc.utf8_normalize(self.cells.text, "NFKC")  # full-width digits, and spaces that do not break
-        for pattern, replacement in (
-            (rf"\s*(?:{_CURRENCY}|%)\s*", ""),
-            ("[\u2212\u2013]", "-"),
-            ("\u2019", " "),
-            (r"^\((.*)\)$", r"-\1"),
-            (r"^(\d.*)-$", r"-\1"),
-        ):
+        for pattern, replacement in _TO_BARE:
             text = pc.replace_substring_regex(text, pattern, replacement)
         return text
 
@@ -72,7 +73,8 @@ class Numbers:
         if not self.cells.is_text:
             return set()
         readable = self._readable
-        if (readable["."] | readable[","] | self.cells.is_placeholder).mean() < 0.5:
+        is_number_or_gap = readable["."] | readable[","] | self.cells.is_placeholder
+        if is_number_or_gap.mean() < 0.5:
             return set()  # a column of words
         return {mark for mark, other in OTHER_MARK.items() if (readable[mark] & ~readable[other]).any()}
 
@@ -109,7 +111,8 @@ class Numbers:
         digits = pc.replace_substring(digits, ",", ".")
         digits = pc.if_else(pa.array(self._readable[mark]), digits, None)
         values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        return np.asarray(values / np.where(matches(self.cells.text, "%"), 100, 1))
+        is_percentage = matches(self.cells.text, "%")
+        return np.asarray(values / np.where(is_percentage, 100, 1))
 
 
 def _without_infinities(parsed: Parsed) -> Parsed:
@@ -122,13 +125,13 @@ def _finite(values: Array) -> Array:
 
 
 def _cast(column: pa.ChunkedArray, mark: str) -> Array:
-    """Convert bare numbers. Raises an Arrow error for anything that needs a closer look."""
+    """Convert bare numbers. Raise an Arrow error for anything that needs a closer look."""
     if not pa.types.is_string(column.type):
         return _finite(column.cast(pa.float64(), safe=False).to_numpy())
     if mark == ",":
         column = pa.chunked_array([_swap_marks(chunk) for chunk in column.chunks], pa.string())
     try:
-        column[:_TRIAL_ROWS].cast(pa.float64())
+        column[:_PROBED_ROWS].cast(pa.float64())  # fails early on most columns that have placeholders
         floats = column.cast(pa.float64())
     except pa.ArrowInvalid:
         floats = pc.if_else(pc.is_in(column, _COMMON_GAPS), None, column).cast(pa.float64())

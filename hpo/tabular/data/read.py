@@ -20,6 +20,8 @@ from hpo.tabular.spec.types import Format
 
 _BATCH_ROWS = 50_000
 _WORKBOOKS = (".xlsx", ".xlsm")
+_PARQUET = (".parquet", ".pq")
+_UNSUPPORTED = (".xls", ".ods", ".numbers", ".json", ".jsonl")
 _READING_ERRORS = (OSError, EOFError, ValueError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -57,10 +59,10 @@ class Reader:
         if not self.path.exists() or self.path.is_dir():
             raise InputError(f"{self.path} is not a file.")
         suffix = self.path.suffix.lower()
-        if suffix in (".xls", ".ods", ".numbers", ".json", ".jsonl"):
+        if suffix in _UNSUPPORTED:
             raise InputError(f"{self.path}: {suffix} files cannot be read. Save the table as CSV, xlsx or Parquet.")
         try:
-            if suffix in (".parquet", ".pq"):
+            if suffix in _PARQUET:
                 yield from self._parquet()
             elif suffix in _WORKBOOKS:
                 yield from map(self._without_blank_rows, self._workbook(whole=whole))
@@ -82,7 +84,7 @@ class Reader:
         from pyarrow.parquet import ParquetFile
 
         file = ParquetFile(self.path)
-        if any(b"pandas." in (field.metadata or {}).get(b"ARROW:extension:name", b"") for field in file.schema_arrow):
+        if any(_has_pandas_type(field) for field in file.schema_arrow):
             import pandas as pd
 
             # This makes pandas tell Arrow about periods and intervals, which are otherwise read as bare numbers.
@@ -102,14 +104,15 @@ class Reader:
         rows = _rows_of(self._choose_sheet(book))
         head = list(islice(rows, HEAD_ROWS))
         width = max(map(len, head), default=0)
-        n_skipped, names = self._headers.find([_as_text(row) + [""] * (width - len(row)) for row in head])
+        n_skipped, names = self._headers.find([_as_text(_padded(row, width)) for row in head])
         rows = chain(head[n_skipped:], rows)
         # A whole table is one batch, because a column's type follows from all of its cells.
-        while batch := list(islice(rows, None if whole else _BATCH_ROWS)):
+        batch_size = None if whole else _BATCH_ROWS
+        while batch := list(islice(rows, batch_size)):
             for row in batch:
                 if any(_as_text(row[width:])):
                     raise InputError(f"{self.path}: a row has cells past the last column: {row[width:]!r:.100}")
-            columns = [[row[i] if i < len(row) else None for row in batch] for i in range(width)]
+            columns = zip(*(_padded(row, width) for row in batch), strict=True)
             yield pa.table([from_objects(column) for column in columns], names)
         book.close()
 
@@ -130,7 +133,7 @@ class Reader:
         return fitting[0]
 
     def _without_blank_rows(self, batch: pa.Table) -> pa.Table:
-        """Spreadsheets save an empty row as a line of separators."""
+        """Drop and count the rows that hold nothing. Spreadsheets save such a row as a line of separators."""
         blank = True
         for column in batch.columns:
             if pa.types.is_string(column.type):
@@ -144,9 +147,20 @@ class Reader:
         return batch.filter(pc.invert(blank))
 
 
+def _has_pandas_type(field: pa.Field) -> bool:
+    metadata = field.metadata or {}
+    return b"pandas." in metadata.get(b"ARROW:extension:name", b"")
+
+
 def _rows_of(sheet: Any) -> Iterator[Sequence[object]]:
     sheet.reset_dimensions()  # some writers state a wrong size, which would cut the table short
     yield from sheet.iter_rows(values_only=True)
+
+
+def _padded(row: Sequence[object], width: int) -> list[object]:
+    """Return exactly `width` cells of a row, with None for those that it lacks."""
+    padding = [None] * (width - len(row))
+    return [*row[:width], *padding]
 
 
 def _as_text(row: Sequence[object]) -> list[str]:

@@ -16,15 +16,15 @@ from hpo.tabular.data.target import Target
 from hpo.tabular.spec.types import Data, Validation
 from trainers.monitor import Array
 
-_IDS = pa.schema([("id", pa.string())])
+_ID_SCHEMA = pa.schema([("id", pa.string())])
 
 
 def find_column(name: str, sheet: Sheet, role: str) -> str:
-    """Return the sheet's own spelling of a name that the user gave for this role."""
+    """Return the sheet's own spelling of a column name. If there is none, the error names the column's `role`."""
     match = match_name(name, sheet.names)
     if match is None:
         advice = hint(name, sheet.names)
-        if role == "target" and not advice.startswith("Did"):
+        if role == "target" and not advice.startswith("Did you mean"):
             advice += " If the file has no header, give --no-header and the column's number."
         raise InputError(f"{sheet.where} has no column {name!r} ({role}). {advice}")
     return match
@@ -36,7 +36,8 @@ def read_weights(sheet: Sheet, data: Data, labelled: Array, read_numbers: Callab
         return np.empty(0)
     cells = sheet.cells(find_column(data.weight, sheet, "data.weight"))
     weights = read_numbers(cells).values
-    bad = np.flatnonzero(~(weights >= 0) & labelled)
+    is_valid = weights >= 0  # false for NaN too
+    bad = np.flatnonzero(labelled & ~is_valid)
     if len(bad):
         raise cells.error(bad[0], "is not a weight: expected a number of 0 or more.")
     return weights
@@ -48,41 +49,45 @@ def read_groups(sheet: Sheet, validation: Validation, conventions: Conventions) 
         return np.empty(0)
     cells = sheet.cells(find_column(validation.column, sheet, "validation.column"))
     in_time = validation.method == "time"
-    column, values = infer_column(cells, conventions, categorical=not in_time, insist=True)
+    column, values = infer_column(cells, conventions, categorical=not in_time, always_keep=True)
     if in_time and column.kind == "categorical":
-        parsed = conventions.numbers(cells)  # nanoseconds since 1970 are as long as codes
+        parsed = conventions.numbers(cells)  # nanoseconds since 1970 have so many digits that they pass for codes
         if len(parsed.bad):
             raise cells.error(parsed.bad[0], "is neither a date nor a number, so the rows cannot be put in time order.")
         values = parsed.values
     missing = np.flatnonzero(np.isnan(values))
     if len(missing):
         raise cells.error(missing[0], f"leaves the row's {validation.method} unknown. Fill it in or remove the row.")
-    return np.unique(values, return_inverse=True)[1].astype(np.int32)
+    _, ranks = np.unique(values, return_inverse=True)
+    return ranks.astype(np.int32)
 
 
 def pack_ids(column: pa.ChunkedArray) -> Array:
     """Return ids as bytes that a `Table` can hold, with no Python object for each."""
-    batch = pa.record_batch([column.cast(pa.string()).combine_chunks()], _IDS)
+    ids = column.cast(pa.string()).combine_chunks()
+    batch = pa.record_batch([ids], _ID_SCHEMA)
     return np.frombuffer(batch.serialize(), np.uint8)
 
 
 def unpack_ids(packed: Array) -> pa.Array:
-    """Undo `pack_ids`."""
-    ids = pa.ipc.read_record_batch(pa.py_buffer(packed), _IDS)[0]
+    """Return the ids that `pack_ids` packed, as trimmed text."""
+    ids = pa.ipc.read_record_batch(pa.py_buffer(packed), _ID_SCHEMA)[0]
     ids.validate(full=True)
     return pc.utf8_trim_whitespace(ids)
 
 
 def read_class_weights(data: Data, target: Target) -> Array:
+    """Return each class's weight: NaN for each if they are to be balanced, or an empty array if there are none."""
     if data.class_weight is None:
         return np.empty(0)
     if not target.labels:
         raise InputError("data.class_weight needs classes, and this is a regression. data.weight weighs rows.")
-    if isinstance(data.class_weight, str):
+    if isinstance(data.class_weight, str):  # "balanced"
         return np.full(len(target.labels), np.nan)
     weights = np.ones(len(target.labels))
     for label, weight in data.class_weight.items():
-        if (found := match_name(label, target.labels)) is None:
+        match = match_name(label, target.labels)
+        if match is None:
             raise InputError(f"data.class_weight: there is no class {label!r}. {hint(label, target.labels)}")
-        weights[target.labels.index(found)] = weight
+        weights[target.labels.index(match)] = weight
     return weights

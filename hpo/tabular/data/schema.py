@@ -18,12 +18,16 @@ from trainers.pipeline import Transform
 from trainers.selection import Candidates
 
 DAY = 86_400  # seconds
-_LARGEST = 1e30  # room for float32 arithmetic
-_STACKED_ROWS = 4096
+_HOUR = 3600
+_LARGEST = 1e30  # features are clipped to this, which leaves room for float32 arithmetic
+_STACKED_ROWS = 4096  # in one block
 
 
 class Column(BaseModel, frozen=True):
-    """Part of the stored format. A field that an older sweep lacks has a default that reads its tables as before."""
+    """How one column is read and turned into features.
+
+    This is part of the stored format. A field that an older sweep lacks has a default that reads its tables as before.
+    """
 
     name: str
     kind: Literal["numeric", "categorical", "datetime", "ignored"]
@@ -60,7 +64,7 @@ class Column(BaseModel, frozen=True):
 
     def _date_parts(self, seconds: Array) -> list[Array]:
         """Return elapsed days, month, day, weekday and perhaps hour. A missing date is NaN in each."""
-        encoded = pa.array(np.floor(seconds / DAY)).dictionary_encode()  # the calendar is worked out once a day
+        encoded = pa.array(np.floor(seconds / DAY)).dictionary_encode()  # so that each distinct day is converted once
         distinct = encoded.dictionary.to_numpy()
         index = encoded.indices.to_numpy()
         days = np.nan_to_num(distinct).astype(np.int64)
@@ -73,7 +77,7 @@ class Column(BaseModel, frozen=True):
         for part in (month, day, weekday):
             parts.append(np.where(np.isnan(distinct), np.nan, part).astype(np.float32)[index])
         if self.has_time:
-            parts.append(seconds % DAY / 3600)
+            parts.append(seconds % DAY / _HOUR)
         return parts
 
     @property
@@ -83,6 +87,7 @@ class Column(BaseModel, frozen=True):
 
     @property
     def feature_names(self) -> list[str]:
+        """The name of each feature that `expand` returns."""
         if self.kind != "datetime":
             return [self.name]
         parts = ["days", "month", "day", "weekday"]
@@ -92,7 +97,7 @@ class Column(BaseModel, frozen=True):
 
 
 class Schema(BaseModel, frozen=True):
-    """Part of the stored format."""
+    """The columns, the target and the conventions of a training table. This is part of the stored format."""
 
     header: tuple[str, ...]  # the training file's columns, in order
     columns: tuple[Column, ...]  # all but the target
@@ -105,9 +110,9 @@ class Schema(BaseModel, frozen=True):
     decimal: str | None = None
     separator: str | None = None  # a table that is not a text file counts as separated by commas. None: not recorded
     encoding: str | None = None  # only if it was not Unicode
-    n_rows: int | None = None  # that the columns were understood from
-    id: str | None = None
-    id_named: bool = False  # by the user, rather than found
+    n_rows: int | None = None  # how many rows the columns were inferred from
+    id: str | None = None  # the column that labels rows in the output
+    id_named: bool = False  # the user named that column; otherwise it was found
 
     @property
     def in_format_1(self) -> bool:
@@ -134,17 +139,19 @@ class Schema(BaseModel, frozen=True):
     def expected(self) -> Expected:
         """What a new table should be like. With no header, it has training's columns, with or without the target."""
         without_target = [name for name in self.header if name != self.target]
-        return Expected(self.header, (self.header, without_target), self.encoding)
+        return Expected(names=self.header, orders=(self.header, without_target), encoding=self.encoding)
 
     def candidates(self, selection: Selection | None) -> Candidates:
         """Return the columns that `selection` ranks, and those that it keeps whatever their rank."""
         if selection is None:
             return Candidates()
         names = [column.name for column in self.used]
+        kept_names = set()
         for name in selection.keep:
-            if not match_name(name, names):
+            match = match_name(name, names)
+            if not match:
                 raise InputError(f"selection.keep: {name!r} is not a feature. {hint(name, names)}")
-        kept_names = {match_name(name, names) for name in selection.keep}
+            kept_names.add(match)
         ranked = []
         kept: list[int] = []
         for column, span in self.spans:
@@ -162,5 +169,5 @@ def stack(parts: Sequence[Array]) -> Array:
     matrix = np.empty((len(parts[0]), len(parts)), np.float32)
     for first in range(0, len(matrix), _STACKED_ROWS):
         rows = slice(first, first + _STACKED_ROWS)
-        np.stack([part[rows] for part in parts], 1, out=matrix[rows])
+        np.stack([part[rows] for part in parts], axis=1, out=matrix[rows])
     return matrix

@@ -21,14 +21,17 @@ class Source(Protocol):
     separator: str | None  # of a text file
     encoding: str | None  # of a text file
     has_fixed_types: bool  # a column has the same type in every batch
-    n_blank_rows: int  # left out so far
+    n_blank_rows: int  # how many empty rows have been left out so far
 
     @property
     def notices(self) -> Sequence[str]:
         """What had to be assumed in order to read it."""
 
-    def __iter__(self) -> Iterator[pa.Table]: ...
-    def read(self) -> pa.Table: ...
+    def __iter__(self) -> Iterator[pa.Table]:
+        """Yield the rows a batch at a time."""
+
+    def read(self) -> pa.Table:
+        """Return all the rows at once."""
 
 
 class Sheet:
@@ -55,22 +58,28 @@ class Sheet:
 
     @property
     def names(self) -> list[str]:
+        """The names of the columns, in order."""
         return list(self.batch.column_names)
 
     def cells(self, name: str) -> Cells:
+        """Return the cells of the column with exactly this name."""
         return Cells(name, self.batch[name], self.where, self.row_numbers)
 
     def may_hold_numbers(self, name: str) -> bool:
-        """Return False where the source itself calls the column text."""
+        """Return whether the column may hold numbers. It may not if a source with typed columns calls it text."""
         return self.source.separator is not None or not self.cells(name).is_text
 
     def refuse_totals_label(self) -> None:
         """Raise if the first cell of the last row calls it a total, and no other row's does."""
         name = self.names[0]
-        if len(self.batch) > 1 and str(self.batch[name][-1].as_py()).strip().lower() in _TOTALS:
-            cells = self.cells(name)
-            if cells.index[-1] not in cells.index[:-1]:
-                raise cells.error(len(self.batch) - 1, "marks a row of totals. Remove that row.")
+        if len(self.batch) <= 1:
+            return
+        label = str(self.batch[name][-1].as_py()).strip().lower()
+        if label not in _TOTALS:
+            return
+        cells = self.cells(name)
+        if cells.index[-1] not in cells.index[:-1]:
+            raise cells.error(len(self.batch) - 1, "marks a row of totals. Remove that row.")
 
     def keep(self, rows: Array) -> None:
         """Drop the rows that are not marked."""

@@ -17,20 +17,27 @@ from trainers.monitor import Array
 from trainers.pipeline import Transform
 
 MAX_CLASSES = 1000
-_MAX_INFERRED_CLASSES = 20  # among whole numbers
+_MAX_INFERRED_CLASSES = 20  # whole numbers with more distinct values than this are a regression
+_MIN_ROWS_PER_INFERRED_CLASS = 3  # on average
+_MAX_TRUTH_SPELLINGS = 19  # a column with more distinct cells is not worth matching one by one
+_MIN_SUMMED_ROWS = 4  # above 0. Among counts that are mostly 0, the last may equal the others' sum by chance
+# These mean "no value" among numbers, but may be real classes among words.
 _POSSIBLE_CLASSES = {"na", "none", "nil", "unknown", "missing", "-", "nat", "inf"}
 _NO_LABEL = set(PLACEHOLDERS) - _POSSIBLE_CLASSES
-_YES = {"true", "yes", "y", "t", "1", "positive", "pos", "+"}
+_POSITIVE_WORDS = {"true", "yes", "y", "t", "1", "positive", "pos", "+"}
+_TRUTH_VALUE = re.compile(r"(?i)true|false|[01](\.0)?")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 
 
 @dataclass(frozen=True)
 class Target:
+    """The target column, as numbers or as classes."""
+
     values: Array  # numbers or class positions; NaN where there is none
     task: Task
-    labels: tuple[str, ...] = ()
-    keys: tuple[str, ...] = ()  # the labels as levels
-    numeric_labels: bool = False
+    labels: tuple[str, ...] = ()  # as first written; with two, the second is the positive one
+    keys: tuple[str, ...] = ()  # the labels in the normal form of `Levels.keys`
+    numeric_labels: bool = False  # Python callers get the labels back as numbers
 
 
 def read_target(sheet: Sheet, name: str, spec: TableSpec, conventions: Conventions) -> Target:
@@ -46,39 +53,46 @@ def read_target(sheet: Sheet, name: str, spec: TableSpec, conventions: Conventio
         if np.isnan(numbers.values).all():
             raise InputError(f"The target {name!r} has no values.")
         _refuse_totals(cells, numbers.values)
-        if not _numbers_are_classes(cells, numbers.values, wants_classes, spec):
+        if not _numbers_are_classes(cells, numbers.values, spec, wants_classes=wants_classes):
             return Target(numbers.values, "regression")
-    return _classes(cells, numbers, spec, may_be_numbers=sheet.may_hold_numbers(name))
+    return _read_classes(cells, numbers, spec, may_be_numbers=sheet.may_hold_numbers(name))
 
 
 def _asks_for_classes(spec: TableSpec) -> bool | None:
-    """Return None if neither the task nor the metric says."""
+    """Return whether the task or the metric calls for classes, or None if neither says."""
     if spec.task:
         return spec.task != "regression"
-    return find_metric(spec.metric).classes if spec.metric else None
+    if spec.metric:
+        return find_metric(spec.metric).classes
+    return None
 
 
 def _is_true_or_false(cells: Cells) -> bool:
     spellings = cells.text.filter(~cells.is_placeholder)
-    return len(spellings) < 20 and all(re.fullmatch(r"(?i)true|false|[01](\.0)?", s) for s in spellings.to_pylist())
+    if len(spellings) > _MAX_TRUTH_SPELLINGS:
+        return False
+    return all(_TRUTH_VALUE.fullmatch(spelling) for spelling in spellings.to_pylist())
 
 
-def _numbers_are_classes(cells: Cells, values: Array, asked: bool | None, spec: TableSpec) -> bool:
-    if asked is not False and holds_long_codes(cells, values):
+def _numbers_are_classes(cells: Cells, values: Array, spec: TableSpec, *, wants_classes: bool | None) -> bool:
+    """Return whether a target of numbers names classes rather than amounts. Raise if it is constant."""
+    if wants_classes is not False and holds_long_codes(cells, values):
         return True
     present = values[~np.isnan(values)]
     if present.min() == present.max():
         raise InputError(f"The target {cells.name!r} is {present[0]:g} in every row, so there is nothing to learn.")
-    if asked is not None:
-        return asked
+    if wants_classes is not None:
+        return wants_classes
     if spec.data.target_transform != "none":
         return False
     n_distinct = len(np.unique(present))
-    few_whole_numbers = n_distinct <= min(_MAX_INFERRED_CLASSES, len(present) / 3) and (present % 1 == 0).all()
-    return bool(few_whole_numbers or n_distinct == 2)
+    if n_distinct == 2:
+        return True
+    has_few_values = n_distinct <= min(_MAX_INFERRED_CLASSES, len(present) / _MIN_ROWS_PER_INFERRED_CLASS)
+    return has_few_values and bool((present % 1 == 0).all())
 
 
-def _classes(cells: Cells, numbers: Parsed, spec: TableSpec, *, may_be_numbers: bool) -> Target:
+def _read_classes(cells: Cells, numbers: Parsed, spec: TableSpec, *, may_be_numbers: bool) -> Target:
     levels = Levels(cells)
     spellings: dict[str, str] = {}  # by key, as first written
     for key, text in zip(levels.keys, cells.text.to_pylist(), strict=True):
@@ -92,21 +106,31 @@ def _classes(cells: Cells, numbers: Parsed, spec: TableSpec, *, may_be_numbers: 
         raise InputError(f"The task is binary, but the target {cells.name!r} has {len(keys)} classes: {keys[:10]}.")
 
     if spec.data.positive is not None:
-        wanted = spec.data.positive.casefold()
-        chosen = [key for key in keys if wanted in (key.casefold(), spellings[key].casefold())]
-        if task != "binary" or not chosen:
-            raise InputError(f"data.positive must be one of exactly two classes. {hint(spec.data.positive, keys)}")
-        keys.sort(key=lambda key: key == chosen[0])
-    elif task == "binary" and are_words:  # the positive class says yes, or else is the rarer
-        codes = levels.codes(keys)
-        counts = {key: int((codes == i).sum()) for i, key in enumerate(keys)}
-        keys.sort(key=lambda key: (key.lower() in _YES, -counts[key]))
+        keys = _with_stated_positive_last(keys, spellings, spec.data.positive)
+    elif task == "binary" and are_words:
+        keys = _with_likely_positive_last(keys, levels)
     labels = tuple(spellings[key] for key in keys)
     numeric_labels = may_be_numbers and all(_PLAIN_NUMBER.fullmatch(label) for label in labels)
-    return Target(levels.codes(keys), task, labels, tuple(keys), numeric_labels)
+    return Target(levels.codes(keys), task, labels, tuple(keys), numeric_labels=numeric_labels)
+
+
+def _with_stated_positive_last(keys: list[str], spellings: dict[str, str], positive: str) -> list[str]:
+    wanted = positive.casefold()
+    matching = [key for key in keys if wanted in (key.casefold(), spellings[key].casefold())]
+    if len(keys) != 2 or not matching:
+        raise InputError(f"data.positive must be one of exactly two classes. {hint(positive, keys)}")
+    return sorted(keys, key=lambda key: key == matching[0])
+
+
+def _with_likely_positive_last(keys: list[str], levels: Levels) -> list[str]:
+    """Order two classes so that the last is the one that says yes, or else the rarer one."""
+    codes = levels.codes(keys)
+    counts = {key: int((codes == position).sum()) for position, key in enumerate(keys)}
+    return sorted(keys, key=lambda key: (key.lower() in _POSITIVE_WORDS, -counts[key]))
 
 
 def _word_classes(levels: Levels) -> list[str]:
+    """Return the keys of the classes in alphabetical order."""
     keys = [key for key in dict.fromkeys(levels.keys) if key.lower() not in _NO_LABEL]
     words_first = sorted(keys, key=str.isdigit)  # so that True and 1 are both called True
     keys = sorted(merge_truth_values(words_first))
@@ -115,15 +139,18 @@ def _word_classes(levels: Levels) -> list[str]:
 
 
 def _number_classes(levels: Levels, values: Array) -> list[str]:
-    """Return the keys in the order of their values."""
+    """Return the keys of the classes in the order of their values."""
     distinct_values = np.empty(len(levels.keys))
     distinct_values[levels.cells.index] = values
-    by_key = {key: value for key, value in zip(levels.keys, distinct_values, strict=True) if not np.isnan(value)}
+    by_key = {}
+    for key, value in zip(levels.keys, distinct_values, strict=True):
+        if not np.isnan(value):
+            by_key[key] = value
     return sorted(by_key, key=lambda key: (by_key[key], key))
 
 
 def _refuse_near_twins(levels: Levels, keys: list[str]) -> None:
-    """`yes` and `Yes` as two classes are nearly always a slip. Single letters may well differ by case."""
+    """Raise if two classes differ only in case, which is nearly always a slip unless they are single letters."""
     seen: dict[str, str] = {}
     for key in keys:
         twin = seen.setdefault(key.casefold(), key)
@@ -133,10 +160,10 @@ def _refuse_near_twins(levels: Levels, keys: list[str]) -> None:
 
 
 def _refuse_totals(cells: Cells, values: Array) -> None:
+    """Raise if the last value is the sum of the others, as in a spreadsheet's row of totals."""
     others = values[:-1]
     last = values[-1]
-    # Among counts that are mostly 0, a last value may equal the others' sum by chance.
-    if np.isnan(last) or np.count_nonzero(others > 0) < 4:
+    if np.isnan(last) or np.count_nonzero(others > 0) < _MIN_SUMMED_ROWS:
         return
     with np.errstate(over="ignore"):
         total = np.nansum(others)
@@ -158,4 +185,6 @@ def choose_transform(spec: TableSpec, metric: str, name: str, target: Target) ->
         if metric == "rmsle":
             raise InputError("With the metric rmsle, models always train on the log. Remove target_transform.")
         return "none"
-    return "log" if metric != "rmsle" and low > 0 else "log1p"
+    if metric == "rmsle" or low == 0:
+        return "log1p"
+    return "log"

@@ -36,28 +36,35 @@ def check_output(out: Path, inputs: Iterable[str | Path | None], suffixes: Colle
 
 @contextmanager
 def drafted(out: Path) -> Iterator[Path]:
+    """Yield a path to write to. It replaces `out` only if the block ends without an error."""
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".hpo") as scratch:
-        yield (draft := Path(scratch, out.name))
+        draft = Path(scratch, out.name)
+        yield draft
         draft.replace(out)
 
 
 def write_table(out: Path, first: pa.Table, rest: Iterable[pa.Table] = ()) -> None:
+    """Write batches of rows as one file, in the format that the suffix of `out` names."""
+    write = _write_parquet if out.suffix.lower() == ".parquet" else _write_csv
     with drafted(out) as draft:
-        (_write_parquet if out.suffix.lower() == ".parquet" else _write_csv)(draft, first.schema, chain([first], rest))
+        write(draft, first.schema, chain([first], rest))
 
 
-def _as_text(column: pa.Array) -> list[object]:
+def _csv_cells(column: pa.Array) -> list[object]:
+    """Return a column's values, with a quote before any text that a spreadsheet would run as a formula."""
     if pa.types.is_string(column.type):
         column = pc.replace_substring_regex(column, _FORMULA, r"'\1")
     return list(column.to_pylist())
 
 
 def _write_csv(path: Path, schema: pa.Schema, batches: Iterator[pa.Table]) -> None:
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n", delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-        writer.writerow(_as_text(pa.array(schema.names)))
+        writer = csv.writer(file, lineterminator="\n", delimiter=delimiter)
+        writer.writerow(_csv_cells(pa.array(schema.names)))
         for batch in batches:
-            writer.writerows(zip(*map(_as_text, batch.columns), strict=True))
+            columns = [_csv_cells(column) for column in batch.columns]
+            writer.writerows(zip(*columns, strict=True))
 
 
 def _write_parquet(path: Path, schema: pa.Schema, batches: Iterator[pa.Table]) -> None:
