@@ -1,40 +1,52 @@
-"""Build a spec from a sweep file and flags. An error gives the key, the line and the nearest valid name."""
+"""Build a spec from a sweep file and flags. An error gives the key, the line and the nearest valid name.
+
+A *key* is a setting's dotted path in a sweep file, such as `budget.time`. An *option* is its name as a flag or as a
+keyword argument, such as `time`.
+"""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from hpo.errors import InputError, hint
+from hpo.spec.document import is_sweep_file, line_of, plain_settings, read_document
+from hpo.spec.messages import dotted_key, explain, locate
 from hpo.spec.types import Budget, KeyedError, Search
 from hpo.tabular.spec.spaces import first_trials
-from hpo.tabular.spec.types import Data, Format, Model, TableSpec, Validation
+from hpo.tabular.spec.types import Data, Format, TableSpec, Validation
 
-MAX_BYTES = 100_000
-MAX_DEPTH = 20
-MAX_VALUES = 100_000  # with aliases expanded
-
-
-# Flags and keyword arguments are the sweep file's keys without their sections, but for these.
-_RENAMED = {"validation": "validation.method", "by": "validation.column", "search": "search.method"}
+_MAX_ERRORS = 10  # in one message
+_MAX_NAME_LENGTH = 80  # the longest name that `Spec` accepts
 _SECTIONS: dict[str, type[BaseModel]] = {"data": Data, "validation": Validation, "budget": Budget, "search": Search}
-KEYS = {key: key for key in TableSpec.model_fields if key not in _SECTIONS} | _RENAMED
-KEYS |= {
-    key: f"{name}.{key}" for name, s in _SECTIONS.items() for key in s.model_fields if key not in ("method", "column")
-}
+# An option is named after the last part of its key, except where that alone would be unclear.
+_RENAMED = {"validation": "validation.method", "by": "validation.column", "search": "search.method"}
+
+
+def _keys_by_option() -> dict[str, str]:
+    keys = {name: name for name in TableSpec.model_fields if name not in _SECTIONS}
+    keys |= _RENAMED
+    for section, section_class in _SECTIONS.items():
+        for name in section_class.model_fields:
+            key = f"{section}.{name}"
+            if key not in _RENAMED.values():
+                keys[name] = key
+    return keys
+
+
+KEYS = _keys_by_option()
 
 
 def as_keys(**options: Any) -> dict[str, Any]:
-    if unknown := [name for name in options if name not in KEYS]:
-        raise InputError(f"There is no option {unknown[0]!r}. {hint(unknown[0], KEYS)}")
-    return {KEYS[name]: value for name, value in options.items()}
+    """Return the options' values under their dotted keys, as `load_spec` takes them."""
+    _refuse_unknown_options(options, KEYS)
+    return {KEYS[option]: value for option, value in options.items()}
 
 
 def as_option(key: str) -> str:
+    """Return the name of the option that sets a dotted key."""
     return next(option for option, known in KEYS.items() if known == key)
 
 
@@ -42,42 +54,50 @@ def _as_flag(key: str) -> str:
     return "--" + as_option(key).replace("_", "-")
 
 
-def is_sweep_file(path: Path) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml")
+def _refuse_unknown_options(options: Collection[str], known: Collection[str]) -> None:
+    for option in options:
+        if option not in known:
+            raise InputError(f"There is no option {option!r}. {hint(option, known)}")
 
 
 def load_spec(source: Path, flags: Mapping[str, Any], spell: Callable[[str], str] = _as_flag) -> TableSpec:
-    """`source` is a sweep file or a table. `flags` maps dotted keys to values, and None is not given.
+    """Return the checked spec for `source`, which is a sweep file or a table.
 
-    `spell` gives a key as the caller's user would have written it.
+    `flags` maps dotted keys to values that override the file's, and None means that a flag was not given.
+    `spell` returns a key as the user would have written it, for error messages.
     """
     given = {key: value for key, value in flags.items() if value is not None}
-    if not is_sweep_file(source) and "data.target" not in given:
+    if is_sweep_file(source):
+        document = read_document(source)
+        settings = plain_settings(document, source)
+        _resolve_paths(settings, source.parent)
+    elif "data.target" in given:
+        document = {}
+        settings = {"data": {"path": str(source)}}
+    else:
         raise InputError(f"Say which column to predict with {spell('data.target')}, or give a sweep file (.yaml).")
-    document = _parse(source) if is_sweep_file(source) else {}
-    settings = _plain(document, [MAX_VALUES], source)
-    settings.setdefault("name", re.sub(r"[^\w-]+", "-", source.name.split(".")[0]).strip("-")[:80] or "sweep")
-    if not is_sweep_file(source):
-        settings["data"] = {"path": str(source)}
-    elif isinstance(data := settings.get("data"), dict):
-        for key in ("path", "test"):
-            if isinstance(data.get(key), str):
-                data[key] = str(source.parent / Path(data[key]).expanduser())
-    _overlay(settings, given)
+    settings.setdefault("name", _default_name(source))
+    _apply_flags(settings, given)
 
-    def describe(where: Sequence[object], message: str) -> str:
-        key = ".".join(str(part) for part in where if part != "[key]")
-        flag = next((name for name in given if key == name or key.startswith(name + ".")), None)
-        if flag and (flag != "models" or len(where) < 3 or not document):  # a model's keys still come from the file
-            return f"{spell(flag)}: {message}"
-        return f"{source}, line {_line(document, where)}: {key}: {message}" if key else f"{source}: {message}"
+    def describe(where: Sequence[object], problem: str) -> str:
+        """Put the flag, or else the file's line and key, before a problem."""
+        key = dotted_key(where)
+        flag = _flag_that_sets(key, given)
+        # The flag `models` only chooses among a file's models. The keys inside each still come from the file.
+        is_inside_files_model = flag == "models" and len(where) > 2 and bool(document)
+        if flag and not is_inside_files_model:
+            return f"{spell(flag)}: {problem}"
+        if key:
+            return f"{source}, line {line_of(document, where)}: {key}: {problem}"
+        return f"{source}: {problem}"
 
     try:
         spec = TableSpec.model_validate(settings)
         for model in spec.models:
-            first_trials(spec, model)  # which checks the space too
+            first_trials(spec, model)  # raises if the model's space or first trials are wrong
     except ValidationError as error:
-        raise InputError("\n".join(describe(_where(e), _explain(e)) for e in error.errors()[:10])) from None
+        lines = [describe(locate(each), explain(each, TableSpec)) for each in error.errors()[:_MAX_ERRORS]]
+        raise InputError("\n".join(lines)) from None
     except KeyedError as error:
         raise InputError(describe(error.where, str(error))) from None
     return spec
@@ -85,92 +105,54 @@ def load_spec(source: Path, flags: Mapping[str, Any], spell: Callable[[str], str
 
 def load_format(flags: Mapping[str, Any], prefix: str = "--") -> Format:
     """Check what the user stated about a table. An error puts `prefix` before the option's name."""
-    for name in flags:
-        if name not in Format.model_fields:
-            raise InputError(f"There is no option {name!r}. {hint(name, Format.model_fields)}")
+    _refuse_unknown_options(flags, Format.model_fields)
     try:
         return Format.model_validate(flags)
     except ValidationError as error:
-        raise InputError("\n".join(f"{prefix}{e['loc'][0]}: {_explain(e)}" for e in error.errors())) from None
+        lines = [f"{prefix}{each['loc'][0]}: {explain(each, Format)}" for each in error.errors()]
+        raise InputError("\n".join(lines)) from None
 
 
-def _overlay(settings: dict[str, Any], given: Mapping[str, Any]) -> None:
-    for dotted, value in given.items():
-        section, _, key = dotted.rpartition(".")
-        if dotted == "models" and not isinstance(
-            value, dict
-        ):  # the flag chooses among the file's models, which keep their spaces
-            in_file = settings.get("models")
-            settings[key] = {name: in_file.get(name) if isinstance(in_file, dict) else None for name in value}
+def _default_name(source: Path) -> str:
+    """Return a valid sweep name made from a file's name."""
+    stem = source.name.split(".")[0]  # without any of its suffixes, as in .csv.gz
+    name = re.sub(r"[^\w-]+", "-", stem).strip("-")
+    return name[:_MAX_NAME_LENGTH] or "sweep"
+
+
+def _resolve_paths(settings: dict[str, Any], folder: Path) -> None:
+    """Make the tables' paths start from `folder`, where the sweep file is. Wrong types are left to validation."""
+    data = settings.get("data")
+    if not isinstance(data, dict):
+        return
+    for name in ("path", "test"):
+        if isinstance(data.get(name), str):
+            data[name] = str(folder / Path(data[name]).expanduser())
+
+
+def _apply_flags(settings: dict[str, Any], given: Mapping[str, Any]) -> None:
+    for key, value in given.items():
+        section, _, name = key.rpartition(".")
+        if key == "models" and not isinstance(value, dict):
+            settings[key] = _choose_models(settings.get(key), value)
         elif not section:
             settings[key] = value
-        elif isinstance(settings.get(section) or {}, dict):
-            settings[section] = {**(settings.get(section) or {}), key: value}
+        else:
+            in_file = settings.get(section) or {}
+            if isinstance(in_file, dict):  # anything else is left for validation to refuse
+                settings[section] = {**in_file, name: value}
 
 
-def _parse(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit for a sweep file, {MAX_BYTES:,} bytes.")
-    try:
-        depth = 0
-        for event in YAML().parse(content):
-            depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise InputError(f"{path}, line {event.start_mark.line + 1}: nested deeper than {MAX_DEPTH} levels.")
-        document = YAML().load(content)
-    except MarkedYAMLError as error:
-        raise InputError(f"{path}, line {error.problem_mark.line + 1}: not valid YAML: {error.problem}") from None
-    except (YAMLError, ValueError) as error:
-        raise InputError(f"{path}: not valid YAML in UTF-8 or UTF-16: {error}") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path}: expected keys such as `data:` and `models:`. `hpo init` writes an example.")
-    return document
+def _choose_models(in_file: object, names: Sequence[str]) -> dict[str, Any]:
+    """Return the named models, each with the settings that the file has for it, if any."""
+    if not isinstance(in_file, dict):
+        return dict.fromkeys(names)
+    return {name: in_file.get(name) for name in names}
 
 
-def _plain(node: Any, room: list[int], source: Path, depth: int = 0) -> Any:
-    """Ordinary dicts, lists and scalars, without the parser's own subclasses."""
-    room[0] -= 1
-    if room[0] < 0 or depth > MAX_DEPTH:
-        raise InputError(f"{source}: its aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
-    if isinstance(node, dict):
-        return {str(key): _plain(value, room, source, depth + 1) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_plain(value, room, source, depth + 1) for value in node]
-    kind = next((kind for kind in (bool, int, float) if isinstance(node, kind)), str)
-    return None if node is None else kind(node)
-
-
-def _line(document: Any, where: Sequence[object]) -> int:
-    line = 0
-    for key in where:
-        if key not in (places := getattr(getattr(document, "lc", None), "data", None) or {}):
-            break
-        line, document = places[key][0], document[key]
-    return line + 1
-
-
-def _where(error: Mapping[str, Any]) -> tuple[object, ...]:
-    return (*error["loc"], *getattr(error.get("ctx", {}).get("error"), "where", ()))
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    where = error["loc"]
-    if error["type"] == "extra_forbidden":
-        if len(where) == 3 and where[0] == "models":
-            return f"unknown key. Parameters go under `space:`. {hint(where[-1], Model.model_fields)}"
-        section: Any = TableSpec.model_fields[where[0]].annotation if len(where) > 1 else TableSpec
-        section = next(iter(get_args(section)), section)  # one that may be absent
-        known = section.model_fields if issubclass(section, BaseModel) else ()
-        return f"unknown key. {hint(where[-1], known)}"
-    if error["type"] == "missing":
-        return "this key is required"
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    if error["type"] == "model_type":
-        return f"expected keys and values, found {error['input']!r:.80}"
-    return f"{error['msg'].replace('Input should be', 'expected')}, found {error['input']!r:.80}"
+def _flag_that_sets(key: str, given: Collection[str]) -> str | None:
+    """Return the given flag that sets this key or the section that holds it, if there is one."""
+    for flag in given:
+        if key == flag or key.startswith(f"{flag}."):
+            return flag
+    return None

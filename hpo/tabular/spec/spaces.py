@@ -1,127 +1,157 @@
 """Check a model's `space` against its declared parameters, and lay it over the built-in one."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from hpo.errors import hint
+from hpo.spec.domains import errors_at, is_searched, parse_domain
 from hpo.spec.types import KeyedError
 from hpo.tabular.spec.types import TableSpec
 from trainers import find_family, pipeline
 from trainers.contract import Family, Shape
-from trainers.space import AnyParam, Domain, Param, Params, Range, Space, distinct, grid_values
+from trainers.space import AnyParam, Param, Params, Space, grid_values
 
-_MAX_GRID = 100_000
-Reading = Callable[[Param, Any], Any]
-
-
-def _domain(param: Param, given: Any, spec: TableSpec) -> Domain:
-    if isinstance(given, list):
-        if not given:
-            raise ValueError("the list of choices is empty")
-        choices = tuple(distinct(param.check(choice) for choice in given))
-        return choices if len(choices) > 1 else choices[0]
-    if not isinstance(given, dict):
-        return param.check(given)
-    if unknown := [str(key) for key in given if key not in ("low", "high", "log")]:
-        raise ValueError(f"unknown key {unknown[0]!r} in a range. {hint(unknown[0], ('low', 'high', 'log'))}")
-    if isinstance(param.default, str | bool):
-        raise ValueError("this parameter takes a value or a list of choices, not a range")
-    if "low" not in given or "high" not in given:
-        raise ValueError("a range needs both low and high")
-    low: Any = param.check(given["low"])
-    high: Any = param.check(given["high"])
-    log = bool(Param(False).check(given.get("log", False)))
-    if not all(type(end) in (int, float) for end in (low, high)):
-        raise ValueError("a range needs numbers for low and high")
-    if low > high:
-        raise ValueError(f"low ({low}) is above high ({high})")
-    if log and low <= 0:
-        raise ValueError(f"a log range needs low above 0, found {low}")
-    if spec.search.method == "grid" and low < high and not Range(low, high).whole:
-        raise ValueError("a grid needs a list of values here, not a range")
-    return Range(low, high, log) if low < high else low
+# The keys of the `selection` section that may be searched, and the parameters that they become.
+SELECTION_PARAMS = {"method": "select_by", "top": "select_top"}
+_MAX_GRID_CELLS = 100_000  # a larger grid would never finish, and is more likely a slip
 
 
 def family_of(spec: TableSpec, model: str) -> Family:
-    """With every parameter that its trials have in this sweep."""
-    family, own = find_family(spec.family_key(model)), {}
-    for name, given in spec.models[model].space.items() if spec.models[model].path else ():
-        values = [given.get("low", 0)] if isinstance(given, dict) else given if isinstance(given, list) else [given]
-        own[name] = AnyParam(next(iter(values), 0))
-    shared = {name: pipeline.PARAMS[name] for name in _shared_space(spec)}
-    return replace(family, params={**family.params, **own, **shared})
+    """Return a model's family, with every parameter that its trials have in this sweep."""
+    family = find_family(spec.family_key(model))
+    params = dict(family.params)
+    if spec.models[model].path:  # a user's own model has whichever parameters its space names
+        for name, given in spec.models[model].space.items():
+            params[name] = AnyParam(default=_first_value(given))
+    for name in _pipeline_space(spec):
+        params[name] = pipeline.PARAMS[name]
+    return replace(family, params=params)
 
 
-def _shared_space(spec: TableSpec) -> Space:
-    space: Space = {"log_target": (False, True)} if spec.data.target_transform == "search" else {}
-    for key, name in (("method", "select_by"), ("top", "select_top")) if spec.selection else ():
-        with _at("selection", key):
-            space[name] = _domain(pipeline.PARAMS[name], getattr(spec.selection, key), spec)
+def _first_value(given: Any) -> Any:
+    """Return a range's low end, a list's first choice, or a fixed value. One that is malformed gives 0."""
+    if isinstance(given, dict):
+        return given.get("low", 0)
+    if isinstance(given, list):
+        return given[0] if given else 0
+    return given
+
+
+def _pipeline_space(spec: TableSpec) -> Space:
+    """Return the parameters that every model of the sweep has: the target's transform and feature selection."""
+    space: Space = {}
+    if spec.data.target_transform == "search":
+        space["log_target"] = (False, True)
+    if spec.selection:
+        for key, name in SELECTION_PARAMS.items():
+            given = getattr(spec.selection, key)
+            with errors_at("selection", key):
+                space[name] = parse_domain(pipeline.PARAMS[name], given, for_grid=spec.search.method == "grid")
     return space
 
 
-@contextmanager
-def _at(*where: str | int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise KeyedError(where, str(error)) from None
+def _parse_params(
+    spec: TableSpec, model: str, given: Params, where: tuple[str | int, ...], parse: Callable[[Param, Any], Any]
+) -> Params:
+    """Return the given values, parsed, under their parameters' main names.
 
+    `where` leads from the model's entry in the sweep file to `given`.
+    """
+    family = family_of(spec, model)
+    main_names = {}
+    for name, param in family.params.items():
+        for alias in (name, *param.aliases):
+            main_names[alias] = name
 
-def _by_main_name(spec: TableSpec, model: str, given: Params, where: tuple[str | int, ...], read: Reading) -> Params:
-    family, found = family_of(spec, model), {}
-    names = {alias: name for name, param in family.params.items() for alias in (name, *param.aliases)}
+    parsed = {}
     for key, value in given.items():
-        with _at("models", model, *where, key):
-            if key not in names:
-                raise ValueError(f"{model} has no parameter {key!r}. {hint(key, names)}")
-            if names[key] in found:
-                raise ValueError(f"{key} is another name for {names[key]}, which is given twice")
-            if clash := [other for other in family.replaces.get(key, ()) if other in given]:
-                raise ValueError(f"give either {key} or {clash[0]}, not both")
-            found[names[key]] = read(family.params[names[key]], value)
-    return found
+        with errors_at("models", model, *where, key):
+            if key not in main_names:
+                raise ValueError(f"{model} has no parameter {key!r}. {hint(key, main_names)}")
+            name = main_names[key]
+            if name in parsed:
+                raise ValueError(f"{key} is another name for {name}, which is given twice")
+            for replaced in family.replaces.get(key, ()):
+                if replaced in given:
+                    raise ValueError(f"give either {key} or {replaced}, not both")
+            parsed[name] = parse(family.params[name], value)
+    return parsed
 
 
 def given_space(spec: TableSpec, model: str) -> Space:
-    """The keys that the user gave, under their main names and in their order."""
-    space = _by_main_name(spec, model, spec.models[model].space, ("space",), partial(_domain, spec=spec))
-    space |= {name: domain for name, domain in _shared_space(spec).items() if name not in space}
-    if spec.search.method == "grid" and math.prod(len(grid_values(d)) for d in space.values()) > _MAX_GRID:
-        raise KeyedError(("models", model, "space"), f"the grid has more than {_MAX_GRID:,} cells")
+    """Return the domains that the user gave for a model, under their main names and in the user's order."""
+    is_grid = spec.search.method == "grid"
+    space = _parse_params(
+        spec,
+        model,
+        spec.models[model].space,
+        where=("space",),
+        parse=lambda param, given: parse_domain(param, given, for_grid=is_grid),
+    )
+    for name, domain in _pipeline_space(spec).items():
+        space.setdefault(name, domain)
+    if is_grid:
+        n_cells = math.prod(len(grid_values(domain)) for domain in space.values())
+        if n_cells > _MAX_GRID_CELLS:
+            raise KeyedError(("models", model, "space"), f"the grid has more than {_MAX_GRID_CELLS:,} cells")
     return space
 
 
 def first_trials(spec: TableSpec, model: str) -> list[Params]:
-    """What one leaves out is as the user's space fixes it, or else at its default."""
-    base = {name: param.default for name, param in family_of(spec, model).params.items()}
+    """Return every parameter of each trial that is listed under a model's `first`.
+
+    A parameter that a trial leaves out has the value that the user's space fixes, or else its default.
+    """
+    base: Params = {name: param.default for name, param in family_of(spec, model).params.items()}
     for name, domain in given_space(spec, model).items():
-        base[name] = base[name] if isinstance(domain, Range | tuple) else domain
-    return [
-        base | _by_main_name(spec, model, given, ("first", i), lambda param, value: param.check(value))
-        for i, given in enumerate(spec.models[model].first)
-    ]
+        if not is_searched(domain):
+            base[name] = domain
+    trials = []
+    for position, given in enumerate(spec.models[model].first):
+        where = ("first", position)
+        own = _parse_params(spec, model, given, where, parse=lambda param, value: param.check(value))
+        trials.append(base | own)
+    return trials
 
 
 def full_space(spec: TableSpec, model: str, shape: Shape) -> Space:
-    """Every parameter, the user's first: as given, else as built in, else at its default.
+    """Return every parameter's domain: as the user gave it, else as built in, else fixed at its default.
 
-    A grid has no built-in space, and a greedy search has one only if the user gave nothing to search.
+    The user's parameters come first, in the user's order.
     """
     family = family_of(spec, model)
     given = given_space(spec, model)
-    method = spec.search.method
-    searches = any(isinstance(domain, Range | tuple) for domain in given.values())
-    built_in = {} if method == "grid" or (method == "greedy" and searches) else family.space(shape)
-    if built_in:
-        for key, changes in family.widens.items():
-            if key in given:
-                built_in |= dict.fromkeys(changes) if given[key] == "none" else changes
-        for key in given:
-            built_in |= dict.fromkeys(family.replaces.get(key, ()))
+    built_in = _built_in_space(family, shape, given) if _uses_built_in_space(spec, given) else {}
     defaults: Space = {name: param.default for name, param in family.params.items()}
-    return given | defaults | {name: domain for name, domain in built_in.items() if domain is not None} | given
+    space = dict(given)
+    for name, domain in (defaults | built_in).items():
+        space.setdefault(name, domain)
+    return space
+
+
+def _uses_built_in_space(spec: TableSpec, given: Space) -> bool:
+    """Return False for a grid, and for a greedy search in which the user gave something to search."""
+    if spec.search.method == "greedy":
+        return not any(is_searched(domain) for domain in given.values())
+    return spec.search.method != "grid"
+
+
+def _built_in_space(family: Family, shape: Shape, given: Space) -> Space:
+    """Return a family's own space, adjusted to the parameters that the user gave."""
+    space = dict(family.space(shape))
+    if not space:
+        return {}
+    for key, widened in family.widens.items():
+        if key not in given:
+            continue
+        if given[key] == "none":  # switched off, so the parameters that go with it stay at their defaults
+            for name in widened:
+                space.pop(name, None)
+        else:
+            space.update(widened)
+    for key in given:
+        for name in family.replaces.get(key, ()):
+            space.pop(name, None)
+    return {name: domain for name, domain in space.items() if domain is not None}

@@ -7,49 +7,86 @@ from pathlib import Path
 from hpo.tabular.data.prepare import Prepared
 from hpo.tabular.metrics import METRICS
 from hpo.tabular.spec.spaces import family_of
+from hpo.tabular.spec.types import TableSpec, Validation
 from trainers.space import Domain, Range
 
-
-def _yaml(value: object) -> str:
-    """JSON is YAML, and quotes any column name safely."""
-    return json.dumps(value, ensure_ascii=not str(value).isprintable())
-
-
-def _domain(domain: Domain) -> str:
-    if isinstance(domain, Range):
-        return f"{{low: {domain.low}, high: {domain.high}{', log: true' * domain.log}}}"
-    return _yaml(domain)
+# Lists under `data` that are shown as comments when they are not set, and what each is for.
+_SUGGESTED_LISTS = {"drop": "columns to leave out", "categorical": "numbers that are really codes"}
 
 
 def sweep_file(prepared: Prepared, folder: Path) -> str:
-    spec, schema = prepared.spec, prepared.schema
-    data = spec.data.model_dump(exclude_defaults=True) | {"path": os.path.relpath(spec.data.path, folder)}
-    data = {"path": data.pop("path"), "target": data.pop("target"), **data} | ({"id": schema.id} if schema.id else {})
-    metrics = ", ".join(name for name, metric in METRICS.items() if metric.classes == bool(schema.labels))
-    lines = [f"name: {_yaml(spec.name)}", "data:  # paths are relative to this file"]
-    lines += [f"  {key}: {_yaml(value)}" for key, value in data.items()]
-    lines += [f"  # {key}: []  # {what}" for key, what in _OPTIONAL.items() if key not in data]
-    if not schema.labels and "target_transform" not in data:
-        lines.append("  # target_transform: log  # for long-tailed targets; scores stay in the original units")
-    lines += [f"task: {spec.task}", f"metric: {spec.metric}  # {metrics}", f"seed: {spec.seed}", "validation:"]
-    lines += [f"  {key}: {_yaml(value)}" for key, value in spec.validation.model_dump(exclude_defaults=True).items()]
-    if not spec.validation.method:
-        lines.append("  # method: group  # or time, with `column: NAME`; or repeated_kfold, split, leave_one_out")
-        lines += ["  # folds: 5"] * (not spec.validation.folds)
-    lines += ["  # holdout: 0.2  # rows kept aside and scored at the end", "budget:  # whichever ends first"]
-    lines.append(f"  time: {spec.seconds:g}s" if spec.seconds else "  # time: 10m")
-    lines.append(f"  trials: {spec.budget.trials}" if spec.budget.trials else "  # trials: 200")
-    lines.append(f"search: {{method: {spec.search.method}}}  # tpe, gp, random, grid or greedy")
-    lines.append(
-        "models:  # the built-in spaces for this table. Uncomment a key to change it; a single value fixes it."
-    )
-    for model in spec.models:
-        lines += [f"  {model}:", "    space:"]
-        lines += [
-            f"      # {name}: {_domain(domain)}"
-            for name, domain in family_of(spec, model).space(prepared.shape).items()
-        ]
+    """Return the text of a sweep file that is to be saved in `folder`, with other useful keys as comments."""
+    spec = prepared.spec
+    has_classes = bool(prepared.schema.labels)
+    suitable_metrics = ", ".join(name for name, metric in METRICS.items() if metric.classes == has_classes)
+    lines = [
+        f"name: {_yaml(spec.name)}",
+        *_data_lines(prepared, folder),
+        f"task: {spec.task}",
+        f"metric: {spec.metric}  # {suitable_metrics}",
+        f"seed: {spec.seed}",
+        *_validation_lines(spec.validation),
+        *_budget_lines(spec),
+        f"search: {{method: {spec.search.method}}}  # tpe, gp, random, grid or greedy",
+        *_model_lines(prepared),
+    ]
     return "\n".join(lines) + "\n"
 
 
-_OPTIONAL = {"drop": "columns to leave out", "categorical": "numbers that are really codes"}
+def _data_lines(prepared: Prepared, folder: Path) -> list[str]:
+    data = prepared.spec.data
+    settings = {"path": os.path.relpath(data.path, folder), "target": data.target}
+    settings |= data.model_dump(exclude={"path", "target"}, exclude_defaults=True)
+    if prepared.schema.id:
+        settings["id"] = prepared.schema.id
+
+    lines = ["data:  # paths are relative to this file"]
+    for key, value in settings.items():
+        lines.append(f"  {key}: {_yaml(value)}")
+    for key, purpose in _SUGGESTED_LISTS.items():
+        if key not in settings:
+            lines.append(f"  # {key}: []  # {purpose}")
+    if not prepared.schema.labels and "target_transform" not in settings:
+        lines.append("  # target_transform: log  # for long-tailed targets; scores stay in the original units")
+    return lines
+
+
+def _validation_lines(validation: Validation) -> list[str]:
+    lines = ["validation:"]
+    for key, value in validation.model_dump(exclude_defaults=True).items():
+        lines.append(f"  {key}: {_yaml(value)}")
+    if not validation.method:
+        lines.append("  # method: group  # or time, with `column: NAME`; or repeated_kfold, split, leave_one_out")
+        if not validation.folds:
+            lines.append("  # folds: 5")
+    lines.append("  # holdout: 0.2  # rows kept aside and scored at the end")
+    return lines
+
+
+def _budget_lines(spec: TableSpec) -> list[str]:
+    time = f"  time: {spec.seconds:g}s" if spec.seconds else "  # time: 10m"
+    trials = f"  trials: {spec.budget.trials}" if spec.budget.trials else "  # trials: 200"
+    return ["budget:  # whichever ends first", time, trials]
+
+
+def _model_lines(prepared: Prepared) -> list[str]:
+    lines = ["models:  # the built-in spaces for this table. Uncomment a key to change it; a single value fixes it."]
+    for model in prepared.spec.models:
+        lines.append(f"  {model}:")
+        lines.append("    space:")
+        space = family_of(prepared.spec, model).space(prepared.shape)
+        for name, domain in space.items():
+            lines.append(f"      # {name}: {_domain_as_yaml(domain)}")
+    return lines
+
+
+def _domain_as_yaml(domain: Domain) -> str:
+    if not isinstance(domain, Range):
+        return _yaml(domain)
+    log = ", log: true" if domain.log else ""
+    return f"{{low: {domain.low}, high: {domain.high}{log}}}"
+
+
+def _yaml(value: object) -> str:
+    """Return a value as JSON, which is valid YAML and quotes any column name safely."""
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())
