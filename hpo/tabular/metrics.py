@@ -2,6 +2,9 @@
 
 They are written in NumPy because early stopping calls them thousands of times a trial, and scikit-learn's
 input checks cost more than a boosting round. The tests compare each with scikit-learn's.
+
+Throughout, `y` holds the true values or class positions, `w` the rows' weights, and `p` the (rows, classes)
+probabilities.
 """
 
 import math
@@ -19,19 +22,29 @@ from trainers.target_scale import magnitude
 
 Task = Literal["regression", "binary", "multiclass"]
 Weights = Array | None  # by row
-_TINY = 1e-15
-_SAFE_SQUARES = (1e-280, 1e280)  # a mean square in this range lost nothing to underflow or overflow
+_TINY = 1e-15  # stands in for 0 under a log or a division
+# A mean square between these lost nothing to underflow or overflow.
+_MIN_SAFE_SQUARE = 1e-280
+_MAX_SAFE_SQUARE = 1e280
+_TIE_BREAK = 1e-4  # the weight of Brier's score beside a ranking metric, small enough to matter only in near ties
 
 
 def _mean(values: Array, w: Weights) -> float:
     if w is None:
         return float(values.mean(dtype=np.float64))
-    return float(values @ w / total) if (total := w.sum()) else math.nan
+    total = w.sum()
+    return float(values @ w / total) if total else math.nan
 
 
 def _mean_square(values: Array, w: Weights) -> float:
     with np.errstate(over="ignore"):
-        return float(values @ values) / len(values) if w is None else _mean(values * values, w)
+        if w is None:
+            return float(values @ values) / len(values)
+        return _mean(values * values, w)
+
+
+def _is_safe_square(square: float) -> bool:
+    return _MIN_SAFE_SQUARE < square < _MAX_SAFE_SQUARE
 
 
 def _mse(y: Array, predicted: Array, w: Weights) -> float:
@@ -41,74 +54,118 @@ def _mse(y: Array, predicted: Array, w: Weights) -> float:
 def _rmse(y: Array, predicted: Array | float, w: Weights) -> float:
     error = predicted - y
     square = _mean_square(error, w)
-    if _SAFE_SQUARES[0] < square < _SAFE_SQUARES[1]:
+    if _is_safe_square(square):
         return math.sqrt(square)
-    unit = magnitude(error)
-    return math.sqrt(_mean_square(error / unit, w)) * unit
+    scale = magnitude(error)
+    return math.sqrt(_mean_square(error / scale, w)) * scale
+
+
+def _mae(y: Array, predicted: Array, w: Weights) -> float:
+    return _mean(np.abs(predicted - y), w)
 
 
 def _r2(y: Array, predicted: Array, w: Weights) -> float:
-    if not np.ptp(y):
+    if not np.ptp(y):  # a constant target has no variance to explain
         return math.nan
     ratio = _rmse(y, predicted, w) / _rmse(y, _mean(y, w), w)
     return 1 - ratio * ratio
 
 
 def _rmsle(y: Array, predicted: Array, w: Weights) -> float:
-    return math.sqrt(_mse(np.log1p(y), np.log1p(np.maximum(predicted, 0)), w))
+    not_negative = np.maximum(predicted, 0)
+    return math.sqrt(_mse(np.log1p(y), np.log1p(not_negative), w))
+
+
+def _of_true_class(y: Array, p: Array) -> Array:
+    return np.asarray(p[np.arange(len(y)), y])
 
 
 def _log_loss(y: Array, p: Array, w: Weights) -> float:
-    return -_mean(np.log(np.maximum(p[np.arange(len(y)), y], _TINY)), w)
+    likelihoods = np.maximum(_of_true_class(y, p), _TINY)
+    return -_mean(np.log(likelihoods), w)
 
 
 def _brier(y: Array, p: Array, w: Weights) -> float:
-    return _mean((p * p).sum(1) - 2 * p[np.arange(len(y)), y], w) + 1
+    """Return the mean squared distance from the one-hot target, expanded so that no such array is needed."""
+    return _mean((p * p).sum(axis=1) - 2 * _of_true_class(y, p), w) + 1
 
 
 def counts_above(positive: Array, score: Array, w: Weights) -> tuple[Array, Array]:
-    """The true and false positives at or above each distinct score, from the highest down."""
+    """Return the counts of true and of false positives at or above each distinct score, from the highest down."""
     order = np.argsort(-score)
-    ends = np.append(np.flatnonzero(np.diff(score[order])), len(score) - 1)
+    last_of_each_score = np.append(np.flatnonzero(np.diff(score[order])), len(score) - 1)
     if w is None:
-        return (true := np.cumsum(positive[order])[ends]), ends + 1 - true
-    return np.cumsum((w * positive)[order])[ends], np.cumsum((w * ~positive)[order])[ends]
+        true_positives = np.cumsum(positive[order])[last_of_each_score]
+        false_positives = last_of_each_score + 1 - true_positives
+    else:
+        true_positives = np.cumsum((w * positive)[order])[last_of_each_score]
+        false_positives = np.cumsum((w * ~positive)[order])[last_of_each_score]
+    return true_positives, false_positives
 
 
-def _ranking(measure: Callable[[Array, Array], float]) -> Loss:
-    """Two classes: the positive one. More: the mean over the classes present, each against the rest."""
+def _one_against_rest(measure: Callable[[Array, Array], float]) -> Loss:
+    """Return a ranking metric, given its measure of the counts from `counts_above`.
+
+    Of two classes it scores the positive one. Of more, it is the mean over those present, each against the rest.
+    """
 
     def score(y: Array, p: Array, w: Weights) -> float:
-        counts = [counts_above(y == c, p[:, c], w) for c in ([1] if p.shape[1] == 2 else range(p.shape[1]))]
-        scores = [measure(true, false) for true, false in counts if true[-1] and false[-1]]
+        n_classes = p.shape[1]
+        scored_classes = [1] if n_classes == 2 else range(n_classes)
+        scores = []
+        for position in scored_classes:
+            true_positives, false_positives = counts_above(y == position, p[:, position], w)
+            has_both_sides = true_positives[-1] and false_positives[-1]
+            if has_both_sides:
+                scores.append(measure(true_positives, false_positives))
         return float(np.mean(scores)) if scores else math.nan
 
     return score
 
 
-def _auc(true: Array, false: Array) -> float:
-    return float(np.trapezoid(np.append(0, true / true[-1]), np.append(0, false / false[-1])))
+def _auc(true_positives: Array, false_positives: Array) -> float:
+    true_positive_rate = np.append(0, true_positives / true_positives[-1])
+    false_positive_rate = np.append(0, false_positives / false_positives[-1])
+    return float(np.trapezoid(true_positive_rate, false_positive_rate))
 
 
-def _average_precision(true: Array, false: Array) -> float:
-    return float(np.diff(true, prepend=0) @ (true / (true + false)) / true[-1])
+def _average_precision(true_positives: Array, false_positives: Array) -> float:
+    precision = true_positives / (true_positives + false_positives)
+    newly_found = np.diff(true_positives, prepend=0)
+    return float(newly_found @ precision / true_positives[-1])
 
 
-def _tallies(y: Array, p: Array, w: Weights) -> tuple[Array, Array, Array]:
-    """Per class: rows rightly given it, rows that have it, rows given it."""
-    chosen, n = p.argmax(1), p.shape[1]
-    return np.bincount(y, (chosen == y) * (1 if w is None else w), n), np.bincount(y, w, n), np.bincount(chosen, w, n)
+def _accuracy(y: Array, p: Array, w: Weights) -> float:
+    return _mean(p.argmax(axis=1) == y, w)
+
+
+def _counts_by_class(y: Array, p: Array, w: Weights) -> tuple[Array, Array, Array]:
+    """Return three weighted counts for each class: rows rightly given it, rows that have it, and rows given it."""
+    n_classes = p.shape[1]
+    labels = p.argmax(axis=1)
+    is_right = labels == y
+    weight_if_right = is_right if w is None else is_right * w
+    n_right = np.bincount(y, weights=weight_if_right, minlength=n_classes)
+    n_actual = np.bincount(y, weights=w, minlength=n_classes)
+    n_predicted = np.bincount(labels, weights=w, minlength=n_classes)
+    return n_right, n_actual, n_predicted
 
 
 def _balanced_accuracy(y: Array, p: Array, w: Weights) -> float:
-    right, actual, _ = _tallies(y, p, w)
-    return float((right[actual > 0] / actual[actual > 0]).mean())
+    n_right, n_actual, _ = _counts_by_class(y, p, w)
+    present = n_actual > 0
+    recalls = n_right[present] / n_actual[present]
+    return float(recalls.mean())
 
 
 def _f1(y: Array, p: Array, w: Weights) -> float:
-    right, actual, chosen = _tallies(y, p, w)
-    each = 2 * right / np.maximum(actual + chosen, _TINY)
-    return float(each[1] if p.shape[1] == 2 else each[actual + chosen > 0].mean())
+    """Return the F1 of the positive one of two classes, or else the mean over the classes that occur."""
+    n_right, n_actual, n_predicted = _counts_by_class(y, p, w)
+    by_class = 2 * n_right / np.maximum(n_actual + n_predicted, _TINY)
+    if p.shape[1] == 2:
+        return float(by_class[1])
+    occurs = n_actual + n_predicted > 0
+    return float(by_class[occurs].mean())
 
 
 def _even_weights(p: Array) -> Array:
@@ -116,22 +173,33 @@ def _even_weights(p: Array) -> Array:
 
 
 def _balancing_weights(p: Array) -> Array:
-    return np.asarray(1 / np.maximum(p.mean(0), _TINY))
+    class_shares = p.mean(axis=0)
+    return np.asarray(1 / np.maximum(class_shares, _TINY))
 
 
 def _f1_weights(p: Array) -> Array:
-    """F1 peaks at a threshold of half its own best value, which the probabilities alone can estimate."""
+    """Return the class weights under which F1 should be highest.
+
+    F1 peaks at a threshold of half its own best value, which the probabilities alone can estimate.
+    """
     if p.shape[1] > 2:
         return _even_weights(p)
-    ordered = np.sort(p[:, 1])[::-1]
-    threshold = (np.cumsum(ordered) / (np.arange(1, len(p) + 1) + ordered.sum())).max()
+    descending = np.sort(p[:, 1])[::-1]
+    # What to expect if the first 1, 2, ... of those rows are called positive.
+    n_predicted = np.arange(1, len(p) + 1)
+    n_right = np.cumsum(descending)
+    n_actual = descending.sum()
+    half_f1 = n_right / (n_predicted + n_actual)
+    threshold = half_f1.max()
     return np.array([threshold, 1 - threshold])
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A function that scores predictions, with what a sweep must know in order to use it."""
+
     measure: Loss
-    classes: bool | None = False  # None: it takes either kind of target
+    classes: bool | None = False  # whether it scores classes or numbers. None: it takes either kind of target
     maximise: bool = False
     # For metrics on labels: predictions -> class weights. The label is that of the largest weighted probability.
     weigh: Callable[[Array], Array] | None = None
@@ -141,38 +209,49 @@ class Metric:
 METRICS = {
     "rmse": Metric(_rmse),
     "mse": Metric(_mse),
-    "mae": Metric(lambda y, predicted, w: _mean(np.abs(predicted - y), w)),
+    "mae": Metric(_mae),
     "rmsle": Metric(_rmsle),
     "r2": Metric(_r2, maximise=True),
-    "log_loss": Metric(_log_loss, True),
-    "roc_auc": Metric(_ranking(_auc), True, True, by_class=True),
-    "average_precision": Metric(_ranking(_average_precision), True, True, by_class=True),
-    "accuracy": Metric(lambda y, p, w: _mean(p.argmax(1) == y, w), True, True, _even_weights),
-    "balanced_accuracy": Metric(_balanced_accuracy, True, True, _balancing_weights, by_class=True),
-    "f1": Metric(_f1, True, True, _f1_weights, by_class=True),
+    "log_loss": Metric(_log_loss, classes=True),
+    "roc_auc": Metric(_one_against_rest(_auc), classes=True, maximise=True, by_class=True),
+    "average_precision": Metric(_one_against_rest(_average_precision), classes=True, maximise=True, by_class=True),
+    "accuracy": Metric(_accuracy, classes=True, maximise=True, weigh=_even_weights),
+    "balanced_accuracy": Metric(
+        _balanced_accuracy, classes=True, maximise=True, weigh=_balancing_weights, by_class=True
+    ),
+    "f1": Metric(_f1, classes=True, maximise=True, weigh=_f1_weights, by_class=True),
 }
 
 
 def function_path(metric: str) -> str:
-    """Of a user's own metric, named `min:PATH` or `max:PATH`. Empty for a built-in one."""
-    return metric.partition(":")[2]
+    """Return the PATH of a user's own metric, named `min:PATH` or `max:PATH`. It is empty for a built-in one."""
+    _, _, path = metric.partition(":")
+    return path
 
 
 @cache
 def find_metric(name: str) -> Metric:
-    """A user's function is not imported until it is called."""
+    """Return the built-in or user's own metric of this name. A user's function is not imported until it is called."""
     if name in METRICS:
         return METRICS[name]
 
     def measure(y: Array, predicted: Array, w: Weights) -> float:
-        predicted = predicted[:, 1] if predicted.shape[1:] == (2,) else predicted
-        return float(load_object(function_path(name))(y, predicted, **{} if w is None else {"sample_weight": w}))
+        function = load_object(function_path(name))
+        has_two_classes = predicted.shape[1:] == (2,)
+        if has_two_classes:  # like scikit-learn's metrics, it gets the positive class's probability
+            predicted = predicted[:, 1]
+        if w is None:
+            return float(function(y, predicted))
+        return float(function(y, predicted, sample_weight=w))
 
-    return Metric(measure, None, name.startswith("max:"), by_class=True)
+    return Metric(measure, classes=None, maximise=name.startswith("max:"), by_class=True)
 
 
 def as_loss(metric: str, score: float) -> float:
-    """Lower is better, and for a built-in metric 0 is perfect. Applied to a loss, it gives the score back."""
+    """Return a score as a loss: lower is better, and for a built-in metric 0 is perfect.
+
+    Applied to a loss, this gives the score back.
+    """
     return 1 - score if find_metric(metric).maximise else score
 
 
@@ -185,16 +264,20 @@ class Scorer:
 
     @property
     def metric(self) -> Metric:
+        """The metric that `name` stands for."""
         return find_metric(self.name)
 
     @property
     def custom(self) -> bool:
+        """Whether the metric is a user's own function."""
         return self.name not in METRICS
 
     def to_training(self, y: Array) -> Array:
+        """Return targets in the units that models train in."""
         return to_log(y, self.transform)
 
     def to_original(self, values: Array) -> Array:
+        """Return targets or predictions in the target's original units."""
         return from_log(values, self.transform)
 
     def check_target(self, y: Array) -> None:
@@ -202,24 +285,29 @@ class Scorer:
         if self.name != "mse":
             return
         width = float(np.ptp(self.to_original(y)))
-        if width and not _SAFE_SQUARES[0] < width * width < _SAFE_SQUARES[1]:
+        if width and not _is_safe_square(width * width):
             raise ValueError(f"the target spans {width:.3g}, and a float cannot hold its mse. Use the metric rmse")
 
     def score(self, y: Array, predictions: Array, w: Weights = None, class_weights: Array | None = None) -> float:
+        """Return the metric's value. A metric on labels chooses them with `class_weights`, or else with its own."""
         if self.metric.weigh:
-            predictions = predictions * (self.metric.weigh(predictions) if class_weights is None else class_weights)
+            if class_weights is None:
+                class_weights = self.metric.weigh(predictions)
+            predictions = predictions * class_weights
         return self.metric.measure(self.to_original(y), self.to_original(predictions), w)
 
     def stopping_loss(self, y: Array, predictions: Array, w: Weights = None) -> float:
-        """The metric itself where it is smooth. Counts of right labels are too noisy to stop on; Brier's score
-        follows them without log loss's early rise on a few confident mistakes.
-        """
+        """Return the loss that early stopping minimises, which is the metric itself where that is smooth."""
         if self.metric.weigh:
+            # Counts of right labels are too noisy to stop on. Brier's score follows them, without log loss's early
+            # rise on a few confident mistakes.
             return _brier(y, predictions, w)
-        if self.name == "r2":  # undefined on one row, and in the same order as this
+        if self.name == "r2":  # it is undefined on one row, and rmse puts predictions in the same order
             return _rmse(self.to_original(y), self.to_original(predictions), w)
         loss = as_loss(self.name, self.score(y, predictions, w))
         if predictions.ndim == 1 or self.name == "log_loss":
             return loss
         # A ranking is undefined with one class, and can be perfect long before the probabilities are any good.
-        return (0 if math.isnan(loss) else loss) + 1e-4 * _brier(y, predictions, w)
+        if math.isnan(loss):
+            loss = 0
+        return loss + _TIE_BREAK * _brier(y, predictions, w)
