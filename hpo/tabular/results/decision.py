@@ -11,16 +11,16 @@ from hpo.tabular.results.ensemble import Ensemble, hardened
 from trainers.monitor import Array
 
 _ROWS_PER_CLASS = 10  # in the made-up rows that the metric is tried on
-_N_HALVINGS = 36
+_N_HALVINGS = 36  # in the search for a threshold
 _DECIMALS = 9  # of a threshold; the halvings place it more finely than this
 _EDGE = 1e-5  # a metric that changes only this near to 0 or 1 has no threshold
 _TOLERANCE = 0.02  # labels may add this share to the loss that probabilities have above a perfect score
 _FACTORS = (1 / 4, 1 / 2, 2 / 3, 5 / 6, 6 / 5, 3 / 2, 2, 4)  # tried on each class's weight
-_N_PASSES = 2
+_N_PASSES = 2  # over the classes
 
 
 def choose_labels(scorer: Scorer, members: dict[int, float], rows: Rows, blend: Array) -> Ensemble:
-    """Return a recipe whose labels score what the out-of-fold probabilities `blend` do, or one that gives none."""
+    """Return an ensemble whose labels score as the out-of-fold probabilities `blend` do, or one that gives none."""
     name = function_path(scorer.name)
     weights = fit_class_weights(scorer, rows, blend)
     if weights is None:
@@ -40,7 +40,7 @@ def choose_labels(scorer: Scorer, members: dict[int, float], rows: Rows, blend: 
 
 def fit_class_weights(scorer: Scorer, rows: Rows, blend: Array) -> Array | None:
     """Return the class weights that come nearest to the metric's own decisions, or None if it takes none."""
-    odds = _metric_odds(scorer, blend.shape[1], rows.weights is not None)
+    odds = _metric_odds(scorer, blend.shape[1], weighted=rows.weights is not None)
     if odds is None:
         return None
     weights = np.array(odds)
@@ -48,20 +48,21 @@ def fit_class_weights(scorer: Scorer, rows: Rows, blend: Array) -> Array | None:
     if math.isclose(best, _loss(scorer, rows, blend), rel_tol=1e-9):  # these are the metric's own decisions
         return weights
     # Other rules, such as a matrix of costs, can only be approached.
-    for position in list(range(len(weights))) * _N_PASSES:
-        start = weights
-        for factor in _FACTORS:
-            changed = start.copy()
-            changed[position] *= factor
-            loss = _loss(scorer, rows, hardened(blend, changed))
-            if loss < best:
-                best = loss
-                weights = changed
+    for _ in range(_N_PASSES):
+        for position in range(len(weights)):
+            start = weights
+            for factor in _FACTORS:
+                changed = start.copy()
+                changed[position] *= factor
+                loss = _loss(scorer, rows, hardened(blend, changed))
+                if loss < best:
+                    best = loss
+                    weights = changed
     return weights
 
 
 @lru_cache(maxsize=4)
-def _metric_odds(scorer: Scorer, n_classes: int, weighted: bool) -> tuple[float, ...] | None:
+def _metric_odds(scorer: Scorer, n_classes: int, *, weighted: bool) -> tuple[float, ...] | None:
     """Return the weight that the metric gives each class against the first. No real row is looked at."""
     y = np.repeat(np.arange(n_classes), _ROWS_PER_CLASS)
     rows = Rows(y, np.ones(len(y)) if weighted else None)

@@ -11,18 +11,21 @@ from trainers.monitor import Array
 
 
 class Ensemble(BaseModel, frozen=True):
-    """Part of the stored format."""
+    """The trials whose predictions are blended, and what is done to the blend. This is part of the stored format."""
 
     members: dict[int, float]  # trial id -> weight
     sharpness: float = 1.0  # probabilities are raised to this power
     class_weights: list[float] | None = None  # the label is that of the largest weighted probability
     # With a user's own metric on classes, one of these two is set.
     scored_as_labels: bool = False  # its scores are those of its labels, given to the metric as 0 and 1
-    why_no_labels: str | None = None
+    why_no_labels: str | None = None  # tells the user why it gives only probabilities
 
     @model_serializer(mode="wrap")
     def _without_unused_fields(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A logged model is found by the hash of this, which must stay the same for recipes without those fields."""
+        """Leave out the optional fields that are unset.
+
+        A logged model is found by the hash of this, which must stay the same for ensembles stored without them.
+        """
         optional = ("scored_as_labels", "why_no_labels")
         return {name: value for name, value in serialise(self).items() if name not in optional or value}
 
@@ -47,15 +50,16 @@ class Ensemble(BaseModel, frozen=True):
                 f"This model gives no labels: {self.why_no_labels}. "
                 "Ask for probabilities instead, with --proba or predict_proba."
             )
-        return np.asarray(self.decided(probabilities).argmax(1))
+        return np.asarray(self.decided(probabilities).argmax(axis=1))
 
 
 def sharpened(probabilities: Array, power: float) -> Array:
+    """Return the probabilities raised to a power, and scaled to sum to 1 again in each row."""
     powered = probabilities**power
-    return np.asarray(powered / powered.sum(1, keepdims=True))
+    return np.asarray(powered / powered.sum(axis=1, keepdims=True))
 
 
 def hardened(probabilities: Array, class_weights: Array) -> Array:
     """Return 1 for the class with the largest weighted probability, and 0 for the others."""
-    chosen = (probabilities * class_weights).argmax(1)
+    chosen = (probabilities * class_weights).argmax(axis=1)
     return np.asarray(np.eye(probabilities.shape[1])[chosen])

@@ -13,11 +13,11 @@ from hpo.tabular.data.schema import Column, Schema
 from hpo.tabular.results.bundle import bundle
 from hpo.tabular.results.model import FORMAT_PARAMS, Model
 
-_DATA = "data/ensemble"
+_DATA = "data/ensemble"  # where the model itself is, inside the exported folder
 
 
 def save_model(model: Model, target: Path) -> None:
-    """Write the folder `target`, whole or not at all.
+    """Write a model to the folder `target`, whole or not at all.
 
     This builds the folder as MLflow documents for a custom flavor. Its own `pyfunc.save_model` would scan every
     installed package, which takes half a second of a sweep's budget, to check versions that were just read.
@@ -27,7 +27,8 @@ def save_model(model: Model, target: Path) -> None:
         (draft / "code").mkdir(parents=True)
         (draft / "data").mkdir()
         loader, requirements = bundle(model.imports, draft / "code")
-        model.copy_members(model.describe_in(draft / _DATA))
+        model.describe_in(draft / _DATA)
+        model.copy_members(draft / _DATA)
         _write_environment(draft, requirements)
 
         size = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
@@ -50,7 +51,10 @@ def _write_environment(folder: Path, requirements: list[str]) -> None:
 
 
 def _signature(schema: Schema) -> Any:
-    """Most columns are `any`: MLflow's types refuse a whole number among floats, and a gap among whole numbers."""
+    """Return the model's MLflow signature.
+
+    Most columns are `any`: MLflow's types refuse a whole number among floats, and a gap among whole numbers.
+    """
     from mlflow import types
     from mlflow.types.schema import AnyType
 

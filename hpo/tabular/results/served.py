@@ -24,7 +24,7 @@ class Served:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._blurred = [column for column in model.schema.used if column.has_levels_like_gaps]
+        self._columns_with_gap_levels = [column for column in model.schema.used if column.has_levels_like_gaps]
         _ = model.members  # so that a server fails as it starts, not on its first request
 
     def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
@@ -41,25 +41,33 @@ class Served:
             raise InputError(f"The rows have none of the model's columns, whose names are text, such as {names}.")
         if len(rows) == 1 and all(isinstance(cell, list) for cell in rows.iloc[0]):
             rows = as_frame(rows.iloc[0].to_dict())  # MLflow takes a mapping of columns of text for one row of lists
-        for column in self._blurred:
+        for column in self._columns_with_gap_levels:
             if column.name in rows:
                 _refuse_gaps_from_csv(column, rows[column.name])
-        try:
-            form = Format(**{key: params.get(key) or None for key in FORMAT_PARAMS})  # type: ignore[arg-type]
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise InputError(f"The parameter {problem['loc'][0]}: {problem['msg']}.") from None
+        form = _stated_format(params)
         proba = bool(params.get("proba"))
         predictions, notices = self._model.predict_rows(Frame(rows, schema.expected, form), proba=proba)
         for notice in notices:
             _logger.warning("%s", notice)
-        return pd.DataFrame(predictions, rows.index, list(schema.labels) if proba else [schema.target])
+        columns = list(schema.labels) if proba else [schema.target]
+        return pd.DataFrame(predictions, index=rows.index, columns=columns)
+
+
+def _stated_format(params: Mapping[str, Any]) -> Format:
+    """Return what a request's parameters state about its rows. MLflow gives an empty text for one that is unset."""
+    stated = {key: params.get(key) or None for key in FORMAT_PARAMS}
+    try:
+        return Format.model_validate(stated)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"The parameter {problem['loc'][0]}: {problem['msg']}.") from None
 
 
 def _refuse_gaps_from_csv(column: Column, values: "pd.Series[Any]") -> None:
-    """MLflow parses a CSV request before the model sees it, and turns levels such as NA into gaps.
+    """Raise if a column came from a CSV request and has a gap, which may have been a level such as NA.
 
-    Such a column arrives as objects, with NaN for each gap. From JSON it has None, or pandas' type for text.
+    MLflow parses such a request before the model sees it, and turns those levels into gaps.
+    The column then arrives as objects, with NaN for each gap. From JSON it has None, or pandas' type for text.
     """
     if values.dtype != object:
         return
@@ -74,4 +82,5 @@ def _refuse_gaps_from_csv(column: Column, values: "pd.Series[Any]") -> None:
 
 
 def _load_pyfunc(path: str) -> Served:
+    """Open an exported model. MLflow calls this function by its name."""
     return Served(Model.load(Path(path)))
