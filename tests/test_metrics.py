@@ -9,7 +9,8 @@ NUMBERS = {"rmse": sk.root_mean_squared_error, "mse": sk.mean_squared_error, "ma
 
 
 def class_scores(y, p, **weights):
-    two, labels = p.shape[1] == 2, p.argmax(1)
+    two = p.shape[1] == 2
+    labels = p.argmax(1)
     truth, score = (y, p[:, 1]) if two else (np.eye(p.shape[1])[y], p)
     return {
         "log_loss": sk.log_loss(y, p, **weights),
@@ -35,7 +36,8 @@ def test_regression_metrics_match_scikit_learn_in_the_original_units(name, trans
 @pytest.mark.parametrize("seed", range(5))
 def test_class_metrics_match_scikit_learn_ties_included(n_classes, seed):
     rng = np.random.default_rng(seed)
-    y, p = rng.integers(n_classes, size=200), rng.integers(1, 6, size=(200, n_classes))
+    y = rng.integers(n_classes, size=200)
+    p = rng.integers(1, 6, size=(200, n_classes))
     p = p / p.sum(1, keepdims=True)
     expected = class_scores(y, p)
     assert {name: METRICS[name].measure(y, p, None) for name in expected} == pytest.approx(expected)
@@ -44,8 +46,10 @@ def test_class_metrics_match_scikit_learn_ties_included(n_classes, seed):
 
 @pytest.mark.parametrize("name", METRICS)
 def test_a_better_prediction_has_the_better_score_and_the_lower_stopping_loss(name):
-    rng, scorer = np.random.default_rng(0), Scorer(name)
-    y, noise = rng.integers(2, size=300), rng.random(300)
+    rng = np.random.default_rng(0)
+    scorer = Scorer(name)
+    y = rng.integers(2, size=300)
+    noise = rng.random(300)
     good, bad = (y * (1 - share) + noise * share for share in (0.6, 0.95))
     if scorer.metric.classes:
         good, bad = (np.column_stack([1 - p, p]) for p in (good, bad))
@@ -65,7 +69,8 @@ def test_weighted_metrics_match_scikit_learn(n_classes):
     rng = np.random.default_rng(0)
     w = rng.gamma(1, size=200)
     if n_classes:
-        y, p = rng.integers(n_classes, size=200), rng.dirichlet(np.ones(n_classes), 200)
+        y = rng.integers(n_classes, size=200)
+        p = rng.dirichlet(np.ones(n_classes), 200)
         expected = class_scores(y, p, sample_weight=w)
     else:
         y, p = rng.gamma(2, 50, size=(2, 200))
@@ -74,7 +79,8 @@ def test_weighted_metrics_match_scikit_learn(n_classes):
 
 
 def test_a_users_metric_gets_original_units_or_the_positive_probability():
-    y, p = np.array([0, 1, 1]), np.array([[0.9, 0.1], [0.4, 0.6], [0.2, 0.8]])
+    y = np.array([0, 1, 1])
+    p = np.array([[0.9, 0.1], [0.4, 0.6], [0.2, 0.8]])
     assert Scorer("min:sklearn.metrics.brier_score_loss").score(y, p) == pytest.approx(0.07)
     assert Scorer("min:sklearn.metrics.max_error", "log").score(np.log([1, 10]), np.log([2, 14])) == pytest.approx(4)
     assert as_loss("max:a.b", 5) < as_loss("max:a.b", 4)

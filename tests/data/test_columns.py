@@ -16,7 +16,7 @@ NAN = np.nan
 
 
 def column(tmp_path, cells, **flags):
-    """The column that holds `cells` over and over, and its features for the first round of them."""
+    """Return the column that holds `cells` over and over, and its features for the first round of them."""
     n = 10 * len(cells)
     found = prepared(tmp_path, pd.DataFrame({"c": cells * 10, "k": np.arange(n) % 3, "y": np.arange(n) / 2}), **flags)
     return found.schema.columns[0], found.table.x[: len(cells), :-1]
@@ -136,10 +136,8 @@ def test_ids_constants_and_free_text_are_set_aside_unless_the_user_says_otherwis
         data__categorical=["zip"],
         data__drop=["a"],
     )
-    assert ([(c.name, c.kind) for c in found.schema.used], found.schema.id) == (
-        [("n", "numeric"), ("zip", "categorical")],
-        "remark",
-    )
+    assert [(used.name, used.kind) for used in found.schema.used] == [("n", "numeric"), ("zip", "categorical")]
+    assert found.schema.id == "remark"
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])

@@ -37,7 +37,8 @@ def zipped(*contents):
 
 
 def workbook(**sheets):
-    book, out = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
+    out = io.BytesIO()
     book.remove(book.active)
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
@@ -147,7 +148,8 @@ def test_a_file_with_no_header_has_numbered_columns(tmp_path):
 
 def test_stated_settings_are_used(tmp_path):
     rows = [["a", "b", "y"], *([f"1,{i:03}", ["Łódź", "Kraków"][i % 2], i * 3] for i in range(30))]
-    content, stated = text(rows, "^").encode("cp1250"), {"data__encoding": "cp1250", "data__separator": "^"}
+    content = text(rows, "^").encode("cp1250")
+    stated = {"data__encoding": "cp1250", "data__separator": "^"}
     found = prepared(tmp_path, content, data__decimal=",", **stated)
     assert (found.table.x[5, 0], found.schema.used[1].levels) == (np.float32(1.005), ("Kraków", "Łódź"))
     assert prepared(tmp_path, content, data__decimal=".", **stated).table.x[5, 0] == 1005
@@ -227,7 +229,8 @@ def test_writing_a_random_table_in_a_random_form_changes_nothing(tmp_path, seed,
         "50%-off",
     ]
     names = rng.permutation(["a b", "x:y", "[q]", "n°", 'in"ch', "%", "a,b;c", "{z}"])[: rng.integers(2, 7)].tolist()
-    n, columns = int(rng.integers(25, 80)), {}
+    n = int(rng.integers(25, 80))
+    columns = {}
     for name in names:
         values = pick(rng.normal(size=n).round(2) * 1e3, rng.integers(-9, 9, n), rng.choice(words, n)).tolist()
         columns[name] = [
@@ -237,13 +240,14 @@ def test_writing_a_random_table_in_a_random_form_changes_nothing(tmp_path, seed,
     rows = [list(columns), *map(list, zip(*columns.values(), strict=True))]
     expected = prepared(tmp_path, pd.DataFrame(columns).to_parquet(), name="t.parquet")
 
-    separator, name, compress = pick(",", ";", "\t", "|"), *pick(("t.csv", bytes), ("t.csv.gz", gzip.compress))
+    separator = pick(",", ";", "\t", "|")
+    name, compress = pick(("t.csv", bytes), ("t.csv.gz", gzip.compress))
     mark = pick(".", ",")
     spelt = [[str(cell).replace(".", mark) if isinstance(cell, float) else cell for cell in row] for row in rows]
     options = {"lineterminator": pick("\n", "\r\n"), "quoting": pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)}
-    content = (pick("", "Monthly report\n\n") + text(spelt, separator, **options)).encode(
-        pick("utf-8", "utf-8-sig", "utf-16", "cp1252")
-    )
+    title = pick("", "Monthly report\n\n")
+    encoding = pick("utf-8", "utf-8-sig", "utf-16", "cp1252")
+    content = (title + text(spelt, separator, **options)).encode(encoding)
     for found in (
         prepared(tmp_path, compress(content), name=name),
         prepared(tmp_path, workbook(s=rows), name="t.xlsx"),

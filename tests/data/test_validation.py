@@ -84,7 +84,8 @@ def test_no_group_is_on_two_sides_of_anything(task, seed, tmp_path):
 
 def test_nothing_trains_on_or_ties_with_the_future(tmp_path):
     found = prepared(tmp_path, dated(per_day=7), validation__holdout=0.2, **TIME)
-    table, times = found.table, found.table.groups
+    table = found.table
+    times = found.table.groups
     assert times.max() < table.test_groups.min()
     assert table.delivered == [4]
     for fold in table.folds:
@@ -96,7 +97,8 @@ def test_nothing_trains_on_or_ties_with_the_future(tmp_path):
 def test_in_time_later_rows_do_not_choose_the_step_of_crossfit_predictions(tmp_path):
     problem = problem_of(prepared(tmp_path, dated(), **TIME))
     fold = problem.folds[0]
-    monitor, y = FoldMonitor(problem.loss, problem.y, fold), problem.y[fold.valid]
+    monitor = FoldMonitor(problem.loss, problem.y, fold)
+    y = problem.y[fold.valid]
     for step, errors in enumerate([(0, 50), (1, 0)], 1):  # the earlier side's, then the later side's
         monitor.update(step, y + np.where(fold.second, errors[1], errors[0]), lambda: problem.y[monitor.train_rows])
     assert monitor.best_step == 2
@@ -124,8 +126,10 @@ def test_a_rows_target_statistics_come_from_other_groups_or_earlier_times(flags,
 )
 def test_a_fold_of_one_row_or_one_group_never_chooses_its_own_step(model, flags, tmp_path):
     found = prepared(tmp_path, make_frame(n=30), **flags)
-    problem, own = problem_of(found), found.table.folds[0].valid
-    problem.folds, y = problem.folds[:1], problem.y.copy()
+    problem = problem_of(found)
+    own = found.table.folds[0].valid
+    problem.folds = problem.folds[:1]
+    y = problem.y.copy()
     y[own] = y.mean()
     params = {"epochs": 30, "learning_rate": 0.02} if model == "mlp" else {"n_estimators": 30, "min_data_in_leaf": 2}
     first, second = (

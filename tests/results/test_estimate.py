@@ -28,7 +28,8 @@ def test_greedy_selection_finds_members_that_cancel_and_leaves_out_a_bad_one():
 def test_the_tuned_threshold_corrects_probabilities_that_are_too_low():
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=4000)
-    y, shy = (rng.random(4000) < two_classes(logits)[:, 1]).astype(int), two_classes(logits - 1.5)
+    y = (rng.random(4000) < two_classes(logits)[:, 1]).astype(int)
+    shy = two_classes(logits - 1.5)
     ensemble, estimate = build_ensemble(Scorer("accuracy"), Rows(y), [1], lambda _: shy)
     assert np.log(ensemble.class_weights[1] / ensemble.class_weights[0]) == pytest.approx(1.5, abs=0.4)
     assert estimate.score > (shy.argmax(1) == y).mean() + 0.03
@@ -36,9 +37,13 @@ def test_the_tuned_threshold_corrects_probabilities_that_are_too_low():
 
 @pytest.mark.parametrize("metric", ["accuracy", "roc_auc"])
 def test_on_noise_the_interval_holds_chance_though_the_best_trial_is_far_above_it(metric):
-    rng, scorer, best, found = np.random.default_rng(0), Scorer(metric), [], []
+    rng = np.random.default_rng(0)
+    scorer = Scorer(metric)
+    best = []
+    found = []
     for _ in range(40):
-        y, trials = rng.permutation(200) % 2, two_classes(rng.normal(size=(100, 200)))
+        y = rng.permutation(200) % 2
+        trials = two_classes(rng.normal(size=(100, 200)))
         best.append(max(scorer.score(y, p) for p in trials))
         found.append(build_ensemble(scorer, Rows(y), range(100), trials.__getitem__)[1])
     assert np.mean(best) > 0.58
@@ -48,12 +53,16 @@ def test_on_noise_the_interval_holds_chance_though_the_best_trial_is_far_above_i
 
 @pytest.mark.parametrize("metric", ["rmse", "mae", "r2", "log_loss", "roc_auc", "f1"])
 def test_the_interval_covers_the_delivered_blends_true_score_about_95_times_in_100(metric):
-    rng, scorer, n, covered = np.random.default_rng(1), Scorer(metric), 400, []
+    rng = np.random.default_rng(1)
+    scorer = Scorer(metric)
+    n = 400
+    covered = []
     signal = rng.normal(size=20_000)
     trials = signal + rng.normal(size=(12, 20_000)) * np.linspace(0.4, 1, 12)[:, None]
     y = signal + rng.normal(size=20_000)
     if scorer.metric.classes:
-        y, trials = (y > 0).astype(int), two_classes(1.5 * trials)
+        y = (y > 0).astype(int)
+        trials = two_classes(1.5 * trials)
     for _ in range(100):
         rows = rng.choice(20_000, n)
         ensemble, estimate = build_ensemble(scorer, Rows(y[rows]), range(12), trials[:, rows].__getitem__)
@@ -69,11 +78,16 @@ def test_a_perfect_score_still_has_an_interval():
 
 
 def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path):
-    rng, scorer, scores, estimates = np.random.default_rng(0), Scorer("roc_auc"), [], []
+    rng = np.random.default_rng(0)
+    scorer = Scorer("roc_auc")
+    scores = []
+    estimates = []
     for seed in range(12):
         frame = pd.DataFrame(rng.normal(size=(200, 6)), columns=list("abcdef")).assign(y=rng.permutation(200) % 2)
         found = prepared(tmp_path, frame, metric="roc_auc")
-        problem, crossfit, cv = found.table.problem(found.shape, scorer), [], []
+        problem = found.table.problem(found.shape, scorer)
+        crossfit = []
+        cv = []
         for i in range(4):
             params = {"n_estimators": 25, "feature_fraction": 0.3, "min_data_in_leaf": 3, "learning_rate": 0.3}
             monitors = train("lightgbm", problem, tmp_path / f"{seed}-{i}", params, seed=10 * i).monitors
@@ -87,7 +101,9 @@ def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path
 
 
 def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
-    rng, scorer, covered = np.random.default_rng(0), Scorer("rmse"), []
+    rng = np.random.default_rng(0)
+    scorer = Scorer("rmse")
+    covered = []
 
     def draw(n):
         x = rng.normal(size=(n, 4)).astype(np.float32)
@@ -100,7 +116,7 @@ def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
         problem = found.table.problem(found.shape, scorer)
         models = {"linear": {}, "lightgbm": {"num_leaves": 4, "learning_rate": 0.2, "n_estimators": 60}}
         runs = {i: (m, train(m, problem, tmp_path / f"{seed}{m}", p)) for i, (m, p) in enumerate(models.items())}
-        crossfit = [found.table.out_of_fold([w.crossfit for w in run.monitors]) for _, run in runs.values()]
+        crossfit = [found.table.out_of_fold([each.crossfit for each in run.monitors]) for _, run in runs.values()]
         ensemble, estimate = build_ensemble(scorer, Rows(y), [0, 1], crossfit.__getitem__)
         delivered = ensemble.combine({i: FAMILIES[m].load(run.folder)(new_x) for i, (m, run) in runs.items()})
         covered.append(estimate.low <= scorer.score(new_y, delivered) <= estimate.high)
@@ -109,10 +125,14 @@ def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
 
 @pytest.mark.parametrize("time_ordered", [False, True])
 def test_the_interval_holds_when_errors_come_in_groups_or_periods_and_would_not_by_rows(time_ordered):
-    rng, scorer, groups, covered = np.random.default_rng(0), Scorer("mse"), np.arange(2000) // 50, []
+    rng = np.random.default_rng(0)
+    scorer = Scorer("mse")
+    groups = np.arange(2000) // 50
+    covered = []
     for _ in range(100):
         y = rng.normal(size=40)[groups] + 0.3 * rng.normal(size=2000)
-        found = (interval(scorer, rows, np.zeros(2000)) for rows in (Rows(y, None, groups, time_ordered), Rows(y)))
+        ways = (Rows(y, groups=groups, time_ordered=time_ordered), Rows(y))
+        found = [interval(scorer, rows, np.zeros(2000)) for rows in ways]
         covered.append([each.low <= 1.09 <= each.high for each in found])
     aware, naive = np.mean(covered, 0)
     assert aware >= 0.87
@@ -120,10 +140,13 @@ def test_the_interval_holds_when_errors_come_in_groups_or_periods_and_would_not_
 
 
 def test_a_group_has_no_say_in_the_blend_that_predicts_it():
-    rng, groups, scores = np.random.default_rng(0), np.arange(500) // 50, []
+    rng = np.random.default_rng(0)
+    groups = np.arange(500) // 50
+    scores = []
     for _ in range(30):  # each trial's error is one number for each group, so choosing on its other rows would flatter
-        y, trials = np.zeros(500), rng.normal(size=(60, 10))[:, groups]
-        ways = (Rows(y, None, groups), Rows(y))
+        y = np.zeros(500)
+        trials = rng.normal(size=(60, 10))[:, groups]
+        ways = (Rows(y, groups=groups), Rows(y))
         scores.append([build_ensemble(Scorer("mse"), rows, range(60), trials.__getitem__)[1].score for rows in ways])
     aware, naive = np.mean(scores, 0)
     assert aware > 1 / 30  # the least that 30 independent picks can expect
@@ -131,19 +154,24 @@ def test_a_group_has_no_say_in_the_blend_that_predicts_it():
 
 
 def test_in_time_the_blend_that_predicts_a_period_is_chosen_before_it():
-    times, y = np.arange(120), np.zeros(120)
+    times = np.arange(120)
+    y = np.zeros(120)
     trials = [np.where(times < 20, 0.0, 1.0), np.where(times < 20, 9.0, 0.0)]  # the second is perfect, but only later
-    _, estimate = build_ensemble(Scorer("mae"), Rows(y, None, times, True), [0, 1], trials.__getitem__, times >= 20)
+    _, estimate = build_ensemble(
+        Scorer("mae"), Rows(y, groups=times, time_ordered=True), [0, 1], trials.__getitem__, times >= 20
+    )
     assert estimate.score == 1
 
 
 def test_a_lead_is_paired_so_a_small_steady_one_is_clear_and_an_equal_model_is_not():
-    rng, scorer = np.random.default_rng(0), Scorer("mae")
+    rng = np.random.default_rng(0)
+    scorer = Scorer("mae")
     y, error, other = rng.normal(size=(3, 500))
     steady = lead(scorer, Rows(y), y + error, y + 1.01 * error)
     assert steady.score == pytest.approx(0.01 * np.abs(error).mean())
     assert steady.low > 0
-    assert (equal := lead(scorer, Rows(y), y + error, y + other)).low < 0 < equal.high
+    equal = lead(scorer, Rows(y), y + error, y + other)
+    assert equal.low < 0 < equal.high
 
 
 @pytest.mark.parametrize("metric", ["rmse", "mae", "r2"])
@@ -154,8 +182,8 @@ def test_the_blend_its_interval_and_a_lead_follow_the_targets_unit(metric, unit)
     y = rng.normal(size=200)
     trials = y + 0.5 * rng.normal(size=(3, 200))
     ensemble, estimate = build_ensemble(scorer, Rows(y), range(3), trials.__getitem__)
-    scaled_recipe, scaled = build_ensemble(scorer, Rows(y * unit), range(3), (trials * unit).__getitem__)
-    assert scaled_recipe == ensemble
+    scaled_ensemble, scaled = build_ensemble(scorer, Rows(y * unit), range(3), (trials * unit).__getitem__)
+    assert scaled_ensemble == ensemble
     ahead = lead(scorer, Rows(y), trials[0], trials[1])
     scaled_ahead = lead(scorer, Rows(y * unit), trials[0] * unit, trials[1] * unit)
     factor = 1 if metric == "r2" else unit

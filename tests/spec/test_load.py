@@ -14,7 +14,8 @@ MLP = DATA + "models:\n  mlp:\n    space:\n"
 
 
 def load(tmp_path, text, **flags):
-    (path := tmp_path / "s.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+    path = tmp_path / "s.yaml"
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
     return load_spec(path, flags)
 
 
@@ -71,12 +72,10 @@ def test_flags_override_the_file_and_errors_name_the_flag(tmp_path):
         MLP + "      depth: 3\n  xgboost:\nbudget: {time: 9, trials: 4}",
         **{"budget.time": "2m", "models": ["mlp"]},
     )
-    assert (spec.seconds, spec.budget.trials, list(spec.models), given_space(spec, "mlp")) == (
-        120,
-        4,
-        ["mlp"],
-        {"depth": 3},
-    )
+    assert spec.seconds == 120
+    assert spec.budget.trials == 4
+    assert list(spec.models) == ["mlp"]
+    assert given_space(spec, "mlp") == {"depth": 3}
     with pytest.raises(InputError, match=r"^--time: expected a duration"):
         load(tmp_path, DATA, **{"budget.time": "x"})
 
@@ -91,7 +90,8 @@ def test_the_default_budget(tmp_path, text, seconds):
 def test_a_space_overrides_key_by_key_and_knows_the_libraries_aliases(tmp_path):
     spec = load(tmp_path, MLP + "      layers: 128-256-64\n  lightgbm:\n    space: {subsample: 0.5}")
     shape = Shape(1000, 5, 0, [Feature()])
-    mlp, lightgbm = full_space(spec, "mlp", shape), full_space(spec, "lightgbm", shape)
+    mlp = full_space(spec, "mlp", shape)
+    lightgbm = full_space(spec, "lightgbm", shape)
     assert mlp["layers"] == "128-256-64"
     assert not isinstance(mlp["depth"], Range)
     assert (lightgbm["bagging_fraction"], lightgbm["learning_rate"]) == (0.5, Range(0.01, 0.3, log=True))

@@ -23,7 +23,7 @@ class RefusedError(Exception):
     """A served model answered with an error."""
 
 
-class Doors:
+class TrainedModel:
     """A ridge regression of `content`, which is read as `hpo run` reads it."""
 
     def __init__(self, folder, content, **flags):
@@ -40,16 +40,19 @@ class Doors:
         predictions, self.notices = self.model.predict_rows(source)
         return predictions.tolist()
 
-    def file(self, content, name="new.csv", **form):
+    def predict_file(self, content, name="new.csv", **form):
+        """Save text or bytes as a file, and predict it as `hpo predict` does."""
         path = self.folder / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return self._predict(Reader(path, Format(**form), self.model.schema.expected))
 
-    def frame(self, rows, **form):
+    def predict_frame(self, rows, **form):
+        """Predict rows as the Python API does."""
         return self._predict(Frame(rows, self.model.schema.expected, Format(**form)))
 
     @cached_property
     def exported(self):
+        """The model after it has been exported, and loaded again by MLflow."""
         import mlflow
 
         from hpo.tabular.results.pyfunc import save_model
@@ -71,22 +74,22 @@ class Doors:
             raise RefusedError(error.message) from None
         return [row["y"] for row in json.loads(reply.response)["predictions"]]
 
-    def every_way(self, frame):
-        """Predict a pandas frame through each door. Returns the predictions by door."""
+    def predict_every_way(self, frame):
+        """Predict a pandas frame through each entry point, and return the predictions under its name."""
         csv = frame.to_csv(index=False)
         records = json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15))
         workbook = io.BytesIO()
         pd.read_csv(io.StringIO(csv), dtype=str, keep_default_na=False).to_excel(workbook, index=False)
         polars = pl.from_pandas(frame)
         return {
-            "CSV": self.file(csv),
-            "Parquet": self.file(frame.to_parquet(index=False), "new.parquet"),
-            "xlsx": self.file(workbook.getvalue(), "new.xlsx"),
-            "pandas": self.frame(frame),
-            "Polars": self.frame(polars),
-            "lazy Polars": self.frame(polars.lazy()),
-            "Arrow": self.frame(polars.to_arrow()),
-            "records": self.frame(records),
+            "CSV": self.predict_file(csv),
+            "Parquet": self.predict_file(frame.to_parquet(index=False), "new.parquet"),
+            "xlsx": self.predict_file(workbook.getvalue(), "new.xlsx"),
+            "pandas": self.predict_frame(frame),
+            "Polars": self.predict_frame(polars),
+            "lazy Polars": self.predict_frame(polars.lazy()),
+            "Arrow": self.predict_frame(polars.to_arrow()),
+            "records": self.predict_frame(records),
             "exported": self.exported.predict(frame)["y"].tolist(),
             "served records": self.post({"dataframe_records": records}),
             "served instances": self.post({"instances": records}),
