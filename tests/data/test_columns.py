@@ -16,7 +16,7 @@ NAN = np.nan
 
 
 def column(tmp_path, cells, **flags):
-    """The column that holds `cells` over and over, and its features for the first round of them."""
+    """Return the column that holds `cells` over and over, and its features for the first round of them."""
     n = 10 * len(cells)
     found = prepared(tmp_path, pd.DataFrame({"c": cells * 10, "k": np.arange(n) % 3, "y": np.arange(n) / 2}), **flags)
     return found.schema.columns[0], found.table.x[: len(cells), :-1]
@@ -136,10 +136,8 @@ def test_ids_constants_and_free_text_are_set_aside_unless_the_user_says_otherwis
         data__categorical=["zip"],
         data__drop=["a"],
     )
-    assert ([(c.name, c.kind) for c in found.schema.used], found.schema.id) == (
-        [("n", "numeric"), ("zip", "categorical")],
-        "remark",
-    )
+    assert [(used.name, used.kind) for used in found.schema.used] == [("n", "numeric"), ("zip", "categorical")]
+    assert found.schema.id == "remark"
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
@@ -201,7 +199,7 @@ def test_bad_targets_and_settings(tmp_path, y, flags, message):
 def test_folds_and_holdout_are_stratified_and_a_class_of_one_row_is_kept(seed):
     rng = np.random.default_rng(seed)
     y = np.append(rng.choice(3, 500, p=[0.8, 0.15, 0.05]), 3)
-    fold = folds.assign_folds(y, True, Validation(folds=4, holdout=0.2), seed)[0]
+    fold = folds.assign_folds(y, Validation(folds=4, holdout=0.2), seed, classes=True)[0]
     assert (fold == folds.TEST).sum() == 100
     for label in range(3):
         assert np.ptp(np.bincount(fold[(y == label) & (fold >= 0)])) <= 1
@@ -210,8 +208,11 @@ def test_folds_and_holdout_are_stratified_and_a_class_of_one_row_is_kept(seed):
 
 def test_a_large_table_gets_one_split_unless_folds_are_given():
     y = np.zeros(100_000)
-    assert np.bincount(folds.assign_folds(y, False, Validation(), 0)[0] + 1).tolist() == [90_000, 10_000]
-    assert np.bincount(folds.assign_folds(y, False, Validation(folds=2), 0)[0]).tolist() == [50_000, 50_000]
+    by_default = folds.assign_folds(y, Validation(), seed=0, classes=False)[0]
+    assert (by_default == folds.TRAIN_ONLY).sum() == 90_000
+    assert (by_default == 0).sum() == 10_000
+    two_folds = folds.assign_folds(y, Validation(folds=2), seed=0, classes=False)[0]
+    assert np.bincount(two_folds).tolist() == [50_000, 50_000]
 
 
 def test_holdout_rows_are_not_in_the_training_table(tmp_path):
