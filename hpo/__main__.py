@@ -1,3 +1,5 @@
+"""Make `python -m hpo` the same as the `hpo` command."""
+
 from hpo.cli import main
 
 main()

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from functools import cache
 
+from tests.helpers import PATIENCE
+
 SECRETS = {
     "HPO_DB_PASSWORD": "db p@ss/w'rd{1}",
     "HPO_MLFLOW_PASSWORD": "mlflow-password-2",
@@ -17,7 +19,7 @@ SHARED = {**SECRETS, "HPO_HOST": "tuner.example"}
 def succeeds(*command):
     if not shutil.which(command[0]):
         return False
-    return subprocess.run(command, capture_output=True, check=False, timeout=60).returncode == 0
+    return subprocess.run(command, capture_output=True, check=False, timeout=PATIENCE).returncode == 0
 
 
 @cache

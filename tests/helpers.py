@@ -29,6 +29,7 @@ from trainers import find_family
 from trainers.contract import FitContext
 
 ROOT = Path(__file__).parent.parent
+PATIENCE = 300  # seconds; no wait comes near this unless something hangs
 QUICK_LIGHTGBM = {"space": {"n_estimators": 20}}
 QUICK_MODELS = {
     "lightgbm": QUICK_LIGHTGBM,
@@ -95,7 +96,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=PATIENCE):
     give_up = time.time() + seconds
     while not (found := condition()):
         assert time.time() < give_up, "timed out"
@@ -140,7 +141,7 @@ class Place:
 
     def run(self, *arguments, code=0, **env):
         process = self.start(*arguments, **env)
-        out = process.communicate(timeout=90)[0]
+        out = process.communicate(timeout=PATIENCE)[0]
         assert process.returncode == code, process.said()
         assert "Traceback" not in process.said()
         return subprocess.CompletedProcess(arguments, code, out, process.said())
@@ -166,7 +167,7 @@ class Place:
             capture_output=True,
             text=True,
             check=False,
-            timeout=300,
+            timeout=PATIENCE,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

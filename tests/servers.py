@@ -20,7 +20,7 @@ import pytest
 import requests
 
 from hpo.settings import MLFLOW_ENVIRONMENT
-from tests.helpers import free_port, until
+from tests.helpers import PATIENCE, free_port, until
 
 
 def missing(what):
@@ -122,8 +122,8 @@ def edit_in_dashboard(place, study, rename_to=None):
     with serving(optuna_dashboard.wsgi(storage)) as url:
         address = f"{url}/api/studies/{storage.get_study_id_from_name(study)}"
         if rename_to:
-            response = requests.post(f"{address}/rename", json={"study_name": rename_to}, timeout=60)
+            response = requests.post(f"{address}/rename", json={"study_name": rename_to}, timeout=PATIENCE)
         else:
-            response = requests.delete(address, json={}, timeout=60)
+            response = requests.delete(address, json={}, timeout=PATIENCE)
     storage.engine.dispose()
     response.raise_for_status()

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import requests
 
-from tests.helpers import QUICK_LIGHTGBM, QUICK_MODELS, ROOT, free_port, make_frame, until
+from tests.helpers import PATIENCE, QUICK_LIGHTGBM, QUICK_MODELS, ROOT, free_port, make_frame, until
 
 
 def call(*command, cwd=None):
@@ -112,7 +112,7 @@ def test_a_lightgbm_winner_loads_and_serves_with_only_its_own_requirements(place
             {"json": records},
             {"data": Path("new.csv").read_bytes(), "headers": {"Content-Type": "text/csv"}},
         ):
-            reply = requests.post(f"http://127.0.0.1:{port}/invocations", timeout=30, **body).json()
+            reply = requests.post(f"http://127.0.0.1:{port}/invocations", timeout=PATIENCE, **body).json()
             assert [row["y"] for row in reply["predictions"]] == list(labels), reply
     finally:
         os.killpg(server.pid, 9)

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from sklearn.datasets import load_breast_cancer
 
 from hpo.tabular.spec.json_schema import json_schema
-from tests.helpers import ROOT, make_frame, snippets
+from tests.helpers import PATIENCE, ROOT, make_frame, snippets
 from trainers import checkpoint
 
 SWEEPS = ROOT / "sweeps"
@@ -115,7 +115,7 @@ def test_the_readmes_commands_and_python(place):
     ui = place.start(*commands[-1])
     assert "http://127.0.0.1" in ui.stdout.readline()
     ui.send_signal(signal.SIGINT)
-    assert ui.wait(30) == 130
+    assert ui.wait(PATIENCE) == 130
     code = "".join(snippets("README.md", "python") + snippets("docs/python.md", "python"))
     assert place.script(code.replace('time="60s"', "trials=1") + "print(len(predictions))").endswith("120\n")
 

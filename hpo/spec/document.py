@@ -6,6 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scalarbool import ScalarBoolean
 
 from hpo.errors import InputError
 
@@ -81,6 +82,8 @@ def _plain_scalar(node: object) -> object:
     """Return a scalar without the parser's own subclass. Dates and other such values become text."""
     if node is None or isinstance(node, bool):
         return node
+    if isinstance(node, ScalarBoolean):  # one with an anchor; it is a subclass of int
+        return bool(node)
     if isinstance(node, int):
         return int(node)
     if isinstance(node, float):

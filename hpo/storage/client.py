@@ -107,6 +107,7 @@ def checkpoint(settings: Settings) -> None:
 
 @cache
 def database(settings: Settings) -> Database:
+    """Return this process's one connection to Optuna's database."""
     return Database(settings)
 
 

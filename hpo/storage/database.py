@@ -70,7 +70,8 @@ class Database:
         if path:
             return {"connect_args": {"timeout": sqlite_files.BUSY_SECONDS}}
         # The server ends the transaction of a worker that was paused while it held a lock.
-        options = f"-c idle_in_transaction_session_timeout={self.settings.grace * 500} -c timezone=UTC"
+        half_the_grace_in_ms = self.settings.grace * 500
+        options = f"-c idle_in_transaction_session_timeout={half_the_grace_in_ms} -c timezone=UTC"
         arguments = {"connect_timeout": 5, "tcp_user_timeout": 20_000, "options": options}
         return {"connect_args": arguments, "pool_pre_ping": True, "pool_size": 1}
 
@@ -153,12 +154,20 @@ class Database:
                 raise
             reason = str(cause.orig).splitlines()[0]
             message = redact(f"Cannot use Optuna's database {self.settings.storage}: {reason}")
-            lost = cause.connection_invalidated or isinstance(cause, sa.exc.OperationalError)
-            passing = "locked" in reason if self.path else lost and "No space" not in reason
-            raise (OutageError if passing else HpoError)(message) from None
+            if self._will_pass(cause, reason):
+                raise OutageError(message) from None
+            raise HpoError(message) from None
+
+    def _will_pass(self, error: sa.exc.DBAPIError, reason: str) -> bool:
+        """Return whether an error is worth waiting out: a busy SQLite file, or a server that cannot be reached."""
+        if self.path:
+            return "locked" in reason
+        is_unreachable = error.connection_invalidated or isinstance(error, sa.exc.OperationalError)
+        return is_unreachable and "No space" not in reason
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
+        """Open a transaction, which is committed unless it raises."""
         with self.translated(), self._engine.begin() as connection:
             yield connection
 

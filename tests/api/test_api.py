@@ -9,7 +9,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import hpo
 from hpo.api.sweeps import new_name
-from tests.helpers import QUICK_LIGHTGBM, make_frame
+from tests.helpers import PATIENCE, QUICK_LIGHTGBM, make_frame
 
 QUICK = {"trials": 1, "models": ["linear"], "workers": 1, "verbose": False}
 
@@ -122,13 +122,15 @@ def test_in_a_notebooks_kernel_an_interrupt_keeps_the_trials_and_the_same_cell_r
         place.wait_for(lambda storage: storage.trials.count("complete"))
         manager.interrupt_kernel()
         # A kernel that starts slowly is greeted several times, and its answers to that come first.
-        replies = iter(lambda: client.get_shell_msg(timeout=30), None)
+        replies = iter(lambda: client.get_shell_msg(timeout=PATIENCE), None)
         assert (
             next(r for r in replies if r["parent_header"]["msg_id"] == sent)["content"]["ename"] == "KeyboardInterrupt"
         )
         assert not place.storage().trials.count("running")
         n_trials = place.storage().trials.count("complete", "pruned") + 1
-        assert client.execute(cell.format(f"trials={n_trials}"), reply=True, timeout=60)["content"]["status"] == "ok"
+        assert (
+            client.execute(cell.format(f"trials={n_trials}"), reply=True, timeout=PATIENCE)["content"]["status"] == "ok"
+        )
         assert place.storage().trials.count("complete", "pruned") == n_trials
     finally:
         client.stop_channels()

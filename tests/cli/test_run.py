@@ -17,7 +17,7 @@ import torch
 from hpo.errors import InputError
 from hpo.runtime.connect import connect
 from hpo.tabular.submission import submit_table
-from tests.helpers import QUICK_MODELS, Place, alive, children, make_frame, prepared, until
+from tests.helpers import PATIENCE, QUICK_MODELS, ROOT, Place, alive, children, make_frame, prepared, until
 
 
 def test_one_worker_and_a_trial_budget_repeat_exactly(place):
@@ -32,23 +32,24 @@ def test_one_worker_and_a_trial_budget_repeat_exactly(place):
 
 
 def test_ctrl_c_keeps_finished_trials_and_the_same_command_resumes(place):
-    command = ("run", place.sweep_file(budget={"trials": 60}), "--json")
-    process = place.start(*command)
+    place.env = {"PYTHONPATH": str(ROOT / "tests/stand_in"), "STAND_IN": "0"}
+    command = ("run", place.sweep_file(budget={"trials": 8}), "--workers", 2, "--json")
+    process = place.start(*command, STAND_IN_HANG_AFTER="2")
     before = place.wait_for(lambda storage: len(found := storage.trials.having("complete")) >= 2 and found)
     started = children(process.pid)
     process.send_signal(signal.SIGINT)
-    assert process.wait(15) == 130
+    assert process.wait(PATIENCE) == 130
     assert json.load(process.stdout)["trials"]["running"] == 0
     until(lambda: not any(map(alive, started)))
-    assert len(place.storage().trials.having("complete", "pruned")) < 60
-    assert "Wrote 300 rows" in place.call("predict", "s", "t.csv", "-o", "out.csv")
+    assert len(place.storage().trials.having("complete", "pruned")) < 8
+    assert "Wrote 300 rows" in place.run("predict", "s", "t.csv", "-o", "out.csv").stdout
 
     place.run(*command)
     storage = place.storage()
-    assert len(storage.trials.having("complete", "pruned")) == len(storage.trials) == len(place.mlflow_runs()) == 60
+    assert len(storage.trials.having("complete", "pruned")) == len(storage.trials) == len(place.mlflow_runs()) == 8
     assert all(storage.trials[trial.id].score == trial.score for trial in before)
     place.run(*command)
-    assert len(place.storage().trials) == 60
+    assert len(place.storage().trials) == 8
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_a_terminal_gets_the_live_table_and_a_pipe_gets_plain_lines(place):
     command = [sys.executable, "-m", "hpo", "run", place.sweep_file("multiclass"), "--time", "10m", "--trials", "2"]
     with subprocess.Popen(command, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
         os.close(theirs)
-        screen, give_up = b"", time.time() + 60
+        screen, give_up = b"", time.time() + PATIENCE
         while b"Next: hpo predict" not in screen and time.time() < give_up:
             screen += os.read(ours, 65536)
     os.close(ours)

@@ -10,7 +10,7 @@ from urllib.parse import urlparse
 import requests
 from playwright.sync_api import expect, sync_playwright
 
-from tests.helpers import open_page, until
+from tests.helpers import PATIENCE, open_page, until
 
 
 def listening(url):
@@ -31,10 +31,10 @@ def test_both_uis_show_the_trials_and_their_curves(finished):
         try:
             urls = json.loads(process.stdout.readline())
             assert len({port, *(urlparse(url).port for url in urls.values())}) == 3
-            assert requests.get(urls["optuna"], headers={"Host": "other.example"}, timeout=20).status_code == 403
+            assert requests.get(urls["optuna"], headers={"Host": "other.example"}, timeout=PATIENCE).status_code == 403
             page = open_page(playwright)
             page.route(lambda url: urlparse(url).hostname != "127.0.0.1", lambda route: route.abort())
-            expect.set_options(timeout=25_000)
+            expect.set_options(timeout=PATIENCE * 1000)
 
             page.goto(urls["mlflow"])
             expect(page.get_by_text("22 matching runs")).to_be_visible()  # 18 trials, 3 studies and the sweep
@@ -53,6 +53,6 @@ def test_both_uis_show_the_trials_and_their_curves(finished):
             keep(page, "optuna")
         finally:
             process.send_signal(signal.SIGINT)
-            code = process.wait(30)
+            code = process.wait(PATIENCE)
     assert code == 130
     until(lambda: not any(map(listening, urls.values())))

@@ -23,7 +23,7 @@ from hpo.servers.dashboard import is_own_host
 from hpo.servers.initialise import settle_password
 from hpo.tabular.data.write import check_output
 from tests.compose import SECRETS, SHARED, compose_program, without_settings
-from tests.helpers import ROOT, Place, free_port, until
+from tests.helpers import PATIENCE, ROOT, Place, free_port, until
 from tests.servers import Postgres, missing, postgres_bin
 
 
@@ -166,11 +166,11 @@ class Stack:
         return process
 
     def wait_healthy(self, name):
-        until(lambda: self.start(name, self.services[name]["healthcheck"]["test"][1:], "health").wait(30) == 0)
+        until(lambda: self.start(name, self.services[name]["healthcheck"]["test"][1:], "health").wait(PATIENCE) == 0)
 
     def cli(self, *arguments):
         process = self.start("cli", ["hpo", *arguments])
-        out = process.communicate(timeout=90)[0]
+        out = process.communicate(timeout=PATIENCE)[0]
         assert process.returncode == 0, (self.folder / "cli" / "log").read_text()
         return out
 
@@ -181,7 +181,7 @@ def test_the_stack_runs_a_sweep(tmp_path, shared):
         stack = Stack(tmp_path, shared, cleanup)
         stack.wait_healthy("postgres")
         for _ in range(2):  # it runs at every `up`
-            assert stack.start("initialise").wait(60) == 0, (tmp_path / "initialise" / "log").read_text()
+            assert stack.start("initialise").wait(PATIENCE) == 0, (tmp_path / "initialise" / "log").read_text()
         for step in (stack.start, stack.wait_healthy):
             step("mlflow")
             step("dashboard")
@@ -196,17 +196,17 @@ def test_the_stack_runs_a_sweep(tmp_path, shared):
         assert len(list((tmp_path / "volume").rglob("fold0.txt"))) >= 1
 
         studies, login = f"http://127.0.0.1:{stack.dashboard}/api/studies", ("hpo", SECRETS["HPO_DASHBOARD_PASSWORD"])
-        assert not requests.delete(f"{studies}/1", auth=login, json={}, timeout=20).ok
-        assert len(requests.get(f"{studies}/1", auth=login, timeout=20).json()["trials"]) == 6
+        assert not requests.delete(f"{studies}/1", auth=login, json={}, timeout=PATIENCE).ok
+        assert len(requests.get(f"{studies}/1", auth=login, timeout=PATIENCE).json()["trials"]) == 6
         with pytest.raises(psycopg.OperationalError, match="pg_hba"):
             psycopg.connect(host="127.0.0.1", port=stack.postgres.port, user="postgres")
         for role, database in (("optuna", "optuna"), ("mlflow", "mlflow"), ("dashboard", "optuna")):
             with pytest.raises(psycopg.OperationalError, match="password"):
                 psycopg.connect(host="127.0.0.1", port=stack.postgres.port, user=role, dbname=database)
         if shared:
-            assert requests.get(studies, timeout=20).status_code == 401
+            assert requests.get(studies, timeout=PATIENCE).status_code == 401
             experiment = f"http://127.0.0.1:{stack.mlflow}/api/2.0/mlflow/experiments/get?experiment_id=1"
-            assert requests.get(experiment, timeout=20).status_code == 401
+            assert requests.get(experiment, timeout=PATIENCE).status_code == 401
             kept = [*tmp_path.glob("*/log"), *(tmp_path / "volume").rglob("*.json"), stack.postgres.folder / "log"]
             assert not [path for path in kept for secret in SECRETS.values() if secret in path.read_text()]
 

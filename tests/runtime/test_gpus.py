@@ -13,9 +13,9 @@ from hpo.trust import Trust
 from tests.helpers import QUICK_LIGHTGBM, ROOT
 
 
-def run(place, gpus, widths, *flags, **models):
+def run(place, gpus, widths, *flags, crowd=0, **models):
     sweep = place.sweep_file(models={"mlp": {"space": {"width": widths}}, **models}, search={"method": "grid"})
-    env = {"PYTHONPATH": str(ROOT / "tests/stand_in"), "STAND_IN_GPUS": gpus}
+    env = {"PYTHONPATH": str(ROOT / "tests/stand_in"), "STAND_IN_GPUS": gpus, "STAND_IN_CROWD": str(crowd)}
     return place.run("run", sweep, "--device", "cuda", *flags, **env).stderr, place.storage()
 
 
@@ -58,7 +58,7 @@ def test_slots_are_shared_out(n_slots, n_cores, n_gpus, expected):
 
 
 def test_every_gpu_runs_many_trials_at_once_each_with_its_own_records_and_lightgbm_stays_on_the_cpu(place):
-    _, storage = run(place, "2,8", list(range(1, 21)), "--workers", 17, lightgbm=QUICK_LIGHTGBM)
+    _, storage = run(place, "2,8", list(range(1, 21)), "--workers", 17, crowd=4, lightgbm=QUICK_LIGHTGBM)
     on_cards = [[t for t in storage.ranked("mlp") if t.device == f"cuda:{i}"] for i in range(2)]
     assert sum(map(len, on_cards)) == 20
     assert min(map(most_at_once, on_cards)) >= 4
@@ -68,7 +68,7 @@ def test_every_gpu_runs_many_trials_at_once_each_with_its_own_records_and_lightg
 
 
 def test_running_out_of_memory_lowers_the_concurrency_and_only_what_never_fits_is_given_up(place):
-    said, storage = run(place, "1,3", [*range(1, 9), 999])
+    said, storage = run(place, "1,3", [*range(1, 9), 999], crowd=4)
     assert "ran out of memory" in said
     assert Counter(trial.state for trial in storage.trials.values()) == {"complete": 8, "pruned": 1}
     assert [(t.params["width"], t.reason) for t in storage.trials.having("pruned")] == [

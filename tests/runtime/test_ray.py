@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.helpers import ROOT
+from tests.helpers import PATIENCE, ROOT
 from tests.servers import missing
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec"]
@@ -27,7 +27,7 @@ def test_a_sweep_runs_on_ray_workers(place):
             --disable-usage-stats --object-store-memory 100000000 >&2
         hpo run s.yaml --ray 127.0.0.1:6399 --workers 2 --json
         hpo run s.yaml --ray 127.0.0.1:6399 --device cuda 2>&1 || true"""
-    done = subprocess.run([*ISOLATED, script], capture_output=True, text=True, check=False, timeout=150)
+    done = subprocess.run([*ISOLATED, script], capture_output=True, text=True, check=False, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout.splitlines()[0])
     assert summary["trials"]["complete"] + summary["trials"]["pruned"] == len(place.mlflow_runs()) == 30

@@ -30,6 +30,13 @@ def test_a_sweep_file_is_read_as_people_write_it(tmp_path):
     }  # fmt: skip
 
 
+def test_a_truth_value_with_an_anchor_stays_a_truth_value(tmp_path):
+    text = MLP + "      weight_decay: {low: 1e-6, high: 0.1, log: &log true}\n"
+    text += "      learning_rate: {low: 1e-4, high: 0.1, log: *log}\n"
+    space = given_space(load(tmp_path, text), "mlp")
+    assert space == {"weight_decay": Range(1e-6, 0.1, log=True), "learning_rate": Range(1e-4, 0.1, log=True)}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -1,10 +1,12 @@
 """With this folder on PYTHONPATH, every Python process gets what the environment asks for.
 
 STAND_IN=SECONDS|die|hang  `lightgbm` keeps its space but sleeps, kills its process or hangs, then fits a ridge.
+STAND_IN_HANG_AFTER=N      with STAND_IN, each process hangs once it has run N trials.
 STAND_IN_MEET=N,FOLDER     with STAND_IN, no trial ends before N workers have each begun one. They sign in FOLDER.
-STAND_IN_GPUS=N,ROOM       there are N GPUs, each with memory for ROOM trials. `mlp` sleeps and fits a ridge; at
+STAND_IN_GPUS=N,ROOM       there are N GPUs, each with memory for ROOM trials. `mlp` fits a ridge; at
                            width 999 it never fits, and at 666 it breaks the context the first time. After a
                            trial of width 500 or 501, the card is full until its process ends.
+STAND_IN_CROWD=N           with STAND_IN_GPUS, a card's first trials wait until N have been on it at once.
 STAND_IN_TOO_OLD=NAME      the card of this name in CUDA_VISIBLE_DEVICES can run no kernel.
 STAND_IN_CONCLUDE=FILE     building the ensemble touches FILE and hangs.
 STAND_IN_HOSTS=name:port=port,...  these service names reach loopback ports, as Compose's network would.
@@ -27,7 +29,12 @@ if behaviour := os.environ.get("STAND_IN"):
         while len(list(Path(folder).glob("met-*"))) < int(n_workers):
             time.sleep(0.1)
 
+    begun = []
+
     def fit(training):
+        begun.append(training.seed)
+        if len(begun) > int(os.environ.get("STAND_IN_HANG_AFTER", 10**9)):
+            time.sleep(10**6)
         if meeting := os.environ.get("STAND_IN_MEET"):
             wait_for_other_workers(meeting)
         if behaviour == "die":
@@ -69,12 +76,16 @@ if gpus := os.environ.get("STAND_IN_GPUS"):
             assert "," not in visible, "other cards are visible"
             assert not why_unusable(device)
         on_card.append(width)
+        was_crowded = Path(f"crowded-{visible}")
+        if len(on_card) >= int(os.environ.get("STAND_IN_CROWD", 0)):
+            was_crowded.touch()
         try:
             if len(on_card) > room or width == 999 or left_behind:
                 raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 MiB")
             if width in (500, 501):
                 left_behind.append(width)
-            time.sleep(0.6)
+            while not was_crowded.exists():
+                time.sleep(0.05)
             if width == 666 and not Path("broke").exists():
                 broken.append(Path("broke").touch())
             if broken:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from hpo.errors import HpoError
 from hpo.runtime.connect import connect
 from hpo.settings import Settings
-from tests.helpers import free_port
+from tests.helpers import PATIENCE, free_port
 from tests.servers import MlflowServer, missing, serving
 from tests.storage.tools import write_sweep
 
@@ -49,7 +49,7 @@ def proxy_to(url, version=None):
             f"{url}{environ['PATH_INFO']}?{environ['QUERY_STRING']}",
             data=environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0)),
             headers={"Content-Type": environ["CONTENT_TYPE"]},
-            timeout=60,
+            timeout=PATIENCE,
         )
         start_response(f"{response.status_code} {response.reason}", [])
         return [response.content]

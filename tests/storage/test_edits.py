@@ -10,6 +10,7 @@ import optuna
 import pytest
 
 from hpo.errors import InputError
+from tests.helpers import PATIENCE
 from tests.servers import edit_in_dashboard
 from tests.storage.tools import check_tracked, tables_in
 
@@ -178,7 +179,7 @@ def test_a_purged_trial_is_named_and_left_out_of_the_next_ensemble(swept, run, r
     tracking = swept.settings.tracking
     backend = request.getfixturevalue("mlflow_server").backend if swept.settings.tracking_server else tracking
     purge = ["--backend-store-uri", backend, "--tracking-uri", tracking, "--run-ids", member.run_id]
-    subprocess.run([sys.executable, "-m", "mlflow", "gc", *purge], check=True, timeout=300)
+    subprocess.run([sys.executable, "-m", "mlflow", "gc", *purge], check=True, timeout=PATIENCE)
     with pytest.raises(InputError, match=f"Cannot find the checkpoint of {member.name}"):
         swept.predict(name)
     assert member.id not in run(swept, name).result.ensemble.members

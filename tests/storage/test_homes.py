@@ -2,9 +2,9 @@
 
 import json
 import shutil
-from dataclasses import replace
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -18,7 +18,7 @@ from hpo.storage.artifact_store import ArtifactStore
 from hpo.storage.folder import SweepFolder
 from hpo.storage.records import FORMAT
 from hpo.storage.relocation import local_path
-from tests.helpers import Place, free_port, until
+from tests.helpers import PATIENCE, Place, free_port, until
 from tests.servers import answers, missing
 from tests.storage.tools import check_tracked, contents, tables_in
 
@@ -126,7 +126,7 @@ def test_a_moved_home_works_on_a_read_only_mount_for_hpo_and_for_mlflow(home, tm
         {sys.executable} use.py
         MLFLOW_TRACKING_URI={moved.settings.tracking} {sys.executable} load.py {model_uris}"""
     done = subprocess.run(
-        ["unshare", "-rm", "sh", "-ec", script], capture_output=True, text=True, check=False, timeout=400
+        ["unshare", "-rm", "sh", "-ec", script], capture_output=True, text=True, check=False, timeout=PATIENCE
     )
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
@@ -153,8 +153,8 @@ def test_the_uis_serve_a_home_mounted_read_only_elsewhere_and_end_when_hpo_is_ki
         urls = json.loads(until(lambda: announced.exists() and announced.read_text(), 180))
         mlflow = f"http://{urlparse(urls['mlflow']).netloc}"
         wanted = {"run_id": run_id, "path": "checkpoint/checkpoint.json"}
-        assert "family" in requests.get(f"{mlflow}/get-artifact", wanted, timeout=60).json()
-        assert len(requests.get(f"{urls['optuna']}/api/studies", timeout=60).json()["study_summaries"]) == 2
+        assert "family" in requests.get(f"{mlflow}/get-artifact", wanted, timeout=PATIENCE).json()
+        assert len(requests.get(f"{urls['optuna']}/api/studies", timeout=PATIENCE).json()["study_summaries"]) == 2
     finally:
         process.kill()
         process.wait()
