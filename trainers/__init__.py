@@ -1,6 +1,7 @@
 """Model families: arrays in, curves and a checkpoint out.
 
 Importing this package loads NumPy only. Each family imports its library when it first trains or loads.
+Start with `contract`, which says what a family is, and `pipeline`, which is how a trial calls one.
 """
 
 from trainers import custom, lightgbm, linear, mlp, trees, xgboost
@@ -19,6 +20,11 @@ DEFAULT_MODELS = ("lightgbm", "mlp", "xgboost")
 
 
 def find_family(key: str) -> Family:
-    """`key` is a built-in name, `estimator:PATH` or `trainer:PATH`. Users' code is not imported until it is used."""
+    """Return the family that `key` names: a built-in name, `estimator:PATH` or `trainer:PATH`.
+
+    A user's code is not imported until it is used.
+    """
     kind, _, path = key.partition(":")
-    return custom.KINDS[kind](path) if path else FAMILIES[key]
+    if path:
+        return custom.KINDS[kind](path)
+    return FAMILIES[key]

@@ -128,7 +128,7 @@ class Stopper:
 def fit(training: FitContext, start: Callable[[FitContext, int], tuple[State, Booster]]) -> None:
     saving = 0.0  # seconds that the last fold took to save
     for fold, monitor in enumerate(training.monitors):
-        should_stop = Stopper(training, fold, training.share_ends(fold) - saving)
+        should_stop = Stopper(training, fold, training.fold_deadline(fold) - saving)
         state, booster = start(training, fold)
         for n_rounds in itertools.count(1):
             booster.grow()

@@ -169,7 +169,7 @@ def _fit_trainer(path: str, training: FitContext) -> None:
     kind = _load_class(path)
     training.device = "cpu"
     for fold, (rows, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
-        ends = training.share_ends(fold)
+        ends = training.fold_deadline(fold)
         state, dense = encoding.fit_plain(problem, fold)
         y = problem.targets(fold, rows.train)
         weights = problem.train_weights(fold)

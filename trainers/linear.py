@@ -145,7 +145,7 @@ def _fit(training: FitContext) -> None:
         raise PrunedError(f"degree {params['degree']} of {n_numbers} numbers has over {MAX_TERMS:,} terms")
     n_rows = min(_MAX_ROWS, _MAX_CELLS // max(1, n_products))
     for fold, (rows, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
-        ends = training.share_ends(fold)
+        ends = training.fold_deadline(fold)
         sample = slice(None, None, math.ceil(len(rows.train) / n_rows))
         state, encoded = encoding.fit(
             problem, fold, scaling=params["scaling"], stats=params["target_stats"], embed=False

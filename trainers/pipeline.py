@@ -18,15 +18,18 @@ from trainers.monitor import Array
 from trainers.space import Param
 from trainers.target_scale import TargetScale
 
-FORMAT = 2
-LABEL, _COLUMNS = "checkpoint.json", "columns.json"
+FORMAT = 2  # the version of the checkpoint's layout
+LABEL = "checkpoint.json"
+_COLUMNS = "columns.json"  # in the folder of a fold that trained alone: the features that it was given
 _MAX_EXPONENT = 709  # the largest whose power a float can hold
+
 Transform = Literal["none", "log", "log1p"]
-# A trial has these only if its sweep uses them.
+
+# The pipeline's own parameters, which the family never sees. A trial has them only if its sweep uses them.
 PARAMS = {
     "log_target": Param(False),
     "select_by": Param("correlation", choices=(*selection.METHODS, "none")),
-    "select_top": Param(10, 1),
+    "select_top": Param(10, low=1),
 }
 
 
@@ -36,7 +39,9 @@ class NewerFormatError(Exception):
 
 @dataclass(frozen=True)
 class Label:
-    family: str
+    """What a checkpoint says about itself: which family reads it, and how to restore the target's units."""
+
+    family: str  # a key for `find_family`
     transform: Transform = "none"
     scales: tuple[TargetScale, ...] = ()  # one for each fold; none for classes, or in format 1
     refitted: bool = False  # its model trained on the validation rows too
@@ -44,42 +49,54 @@ class Label:
 
 
 def to_log(y: Array, transform: Transform) -> Array:
-    return y if transform == "none" else np.log(y) if transform == "log" else np.log1p(y)
+    """Return the target with the transform applied."""
+    if transform == "none":
+        return y
+    return np.log(y) if transform == "log" else np.log1p(y)
 
 
 def from_log(values: Array, transform: Transform) -> Array:
+    """Undo `to_log`. What comes back from a log never overflows and is never negative."""
     if transform == "none":
         return values
     values = np.minimum(values, _MAX_EXPONENT, dtype=np.float64)
-    return np.exp(values) if transform == "log" else np.expm1(np.maximum(values, 0))
+    if transform == "log":
+        return np.exp(values)
+    return np.expm1(np.maximum(values, 0))
 
 
-def fit(key: str, training: FitContext, candidates: selection.Candidates) -> None:
+def fit(key: str, context: FitContext, candidates: selection.Candidates) -> None:
     """Train the family `key` on every fold, and leave a checkpoint that `load` reads."""
     family = find_family(key)
-    params = training.params
+    params = context.params
     transform: Transform = "none"
     if params.get("log_target"):
-        transform = "log" if training.problem.y.min() > 0 else "log1p"
-    problem = _as_learned(training.problem, transform)
+        transform = "log" if context.problem.y.min() > 0 else "log1p"
+    problem = _as_learned(context.problem, transform)
     scales = _target_scales(problem, family)
-    for monitor, scale in zip(training.monitors, scales, strict=False):
+    for monitor, scale in zip(context.monitors, scales, strict=False):  # classes have no scales
         monitor.decode = partial(_decode, scale, transform)
 
-    own_params = {name: value for name, value in params.items() if name not in PARAMS}
-    inner = replace(training, problem=problem, params=own_params)
+    def selected_columns(fold: int) -> list[int]:
+        return selection.choose(problem, fold, candidates, method=params["select_by"], top=params["select_top"])
+
+    def all_columns(fold: int) -> list[int]:
+        return list(range(len(problem.features)))
+
+    family_params = {name: value for name, value in params.items() if name not in PARAMS}
+    family_context = replace(context, problem=problem, params=family_params)
+    too_large_to_pack = family.packs_folds and problem.bulky and len(problem.folds) > 1
     try:
         if "select_by" in params:
-            method = params["select_by"]
-            top = params["select_top"]
-            _fit_apart(family, inner, lambda k: selection.choose(problem, k, candidates, method, top))
-        elif family.packs_folds and problem.bulky and len(problem.folds) > 1:
-            _fit_apart(family, inner, lambda k: list(range(len(problem.features))))
+            _fit_apart(family, family_context, selected_columns)
+        elif too_large_to_pack:
+            _fit_apart(family, family_context, all_columns)
         else:
-            family.fit(inner)
+            family.fit(family_context)
     finally:
-        training.take_report(inner)
-    _write_label(training.folder, Label(key, transform, scales, refitted=training.refit_steps is not None))
+        context.take_report(family_context)
+    label = Label(family=key, transform=transform, scales=scales, refitted=context.refit_steps is not None)
+    _write_label(context.folder, label)
 
 
 def _as_learned(problem: Problem, transform: Transform) -> Problem:
@@ -91,10 +108,11 @@ def _as_learned(problem: Problem, transform: Transform) -> Problem:
         logged = problem.logged or transform != "none"
         return replace(problem, y=to_log(problem.y, transform), logged=logged, standardised=True)
 
-    return problem.remember(f"target {transform}", None, 0, build)
+    return problem.remember(f"target {transform}", None, 0, build)  # one for all folds, kept as the first's
 
 
 def _target_scales(problem: Problem, family: Family) -> tuple[TargetScale, ...]:
+    """Return each fold's scale, with the bounds that suit the family. A classification has none."""
     if problem.n_classes:
         return ()
     scales = tuple(problem.target_scale(fold) for fold in range(len(problem.folds)))
@@ -107,26 +125,39 @@ def _decode(scale: TargetScale, transform: Transform, predictions: Array) -> Arr
     return from_log(scale.decode(predictions), transform)
 
 
-def _fit_apart(family: Family, training: FitContext, columns_of: Callable[[int], list[int]]) -> None:
-    """Each fold trains alone, on its own columns, and saves into a folder of its own."""
-    problem = training.problem
-    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
-        ends, columns = training.share_ends(k), columns_of(k)
-        (folder := training.folder / f"fold{k}").mkdir()
+def _fit_apart(family: Family, context: FitContext, columns_of: Callable[[int], list[int]]) -> None:
+    """Train each fold alone, as a problem of one fold with its own columns, and save it in a folder of its own."""
+    problem = context.problem
+    for fold, rows in enumerate(problem.folds):
+        deadline = context.fold_deadline(fold)
+        columns = columns_of(fold)
+        folder = context.folder / f"fold{fold}"
+        folder.mkdir()
         (folder / _COLUMNS).write_text(json.dumps(columns))
-        x = problem.x if len(columns) == len(problem.features) else problem.x[:, columns]
-        narrow = replace(problem, x=x, features=[problem.features[i] for i in columns], folds=[fold])
-        alone = replace(
-            training, problem=narrow, folder=folder, seed=training.seed + k, deadline=ends, monitors=[monitor]
+
+        keeps_all = len(columns) == len(problem.features)
+        fold_problem = replace(
+            problem,
+            x=problem.x if keeps_all else problem.x[:, columns],  # indexing would copy the table
+            features=[problem.features[i] for i in columns],
+            folds=[rows],
         )
-        alone.on_stage = lambda prunable: None
-        family.fit(alone)
-        training.take_report(alone)
-        training.on_stage(k < len(problem.folds) - 1)
+        fold_context = replace(
+            context,
+            problem=fold_problem,
+            folder=folder,
+            seed=context.seed + fold,
+            deadline=deadline,
+            monitors=[context.monitors[fold]],
+            on_stage=lambda prunable: None,  # the whole fold is one stage
+        )
+        family.fit(fold_context)
+        context.take_report(fold_context)
+        context.end_fold(fold)
 
 
 def keep_folds(folder: Path, folds: Sequence[int]) -> None:
-    """Drop the other folds' models from a checkpoint."""
+    """Keep only these folds' models in a checkpoint, numbered again from 0."""
     old = folder.rename(folder.with_name("all folds"))
     folder.mkdir()
     _place_folds(old, folds, folder, Path.rename)
@@ -135,9 +166,13 @@ def keep_folds(folder: Path, folds: Sequence[int]) -> None:
 
 @contextmanager
 def one_fold(folder: Path, fold: int) -> Iterator[Path]:
-    """Give a view of a checkpoint with only this fold's model."""
+    """Yield a temporary checkpoint that links to only this fold's model."""
+
+    def link(target: Path, path: Path) -> None:
+        path.symlink_to(target.resolve())
+
     with tempfile.TemporaryDirectory() as view:
-        _place_folds(folder, [fold], Path(view), lambda path, link: link.symlink_to(path.resolve()))
+        _place_folds(folder, [fold], Path(view), link)
         yield Path(view)
 
 
@@ -147,7 +182,7 @@ def _place_folds(source: Path, folds: Sequence[int], folder: Path, place: Callab
     if label.scales:
         label = replace(label, scales=tuple(label.scales[fold] for fold in folds))
     _write_label(folder, label)
-    for name, path in checkpoint.of_folds(source, folds).items():
+    for name, path in checkpoint.entries_of_folds(source, folds).items():
         if name != LABEL:
             place(path, folder / name)
 
@@ -157,6 +192,7 @@ def _write_label(folder: Path, label: Label) -> None:
 
 
 def read_label(folder: Path) -> Label:
+    """Return a checkpoint's label, or raise NewerFormatError if this version cannot read the checkpoint."""
     stored = json.loads((folder / LABEL).read_text())
     if stored["format"] > FORMAT:
         raise NewerFormatError(f"The checkpoint {folder} was stored by a newer version of hpo. Upgrade to open it.")
@@ -180,16 +216,25 @@ def load(folder: Path) -> Predict:
     models = [(family.load(part), columns) for part, columns in parts(folder)]
 
     def predict(x: Array) -> Array:
-        by_fold = [found for model, columns in models for found in model.predict_each(x[:, columns])]
-        if not label.scales:
-            return from_log(np.asarray(np.mean(by_fold, axis=0, dtype=np.float64)), label.transform)
-        mean = np.zeros(len(x))
-        for scale, predictions in zip(label.scales, by_fold, strict=True):
-            # A model may overflow on a wild row. It then knows nothing, and gives the centre.
-            mean += scale.decode(np.nan_to_num(predictions)) / len(by_fold)
-        # Rounding in the mean must not carry it past the bounds.
-        low = min(scale.low for scale in label.scales)
-        high = max(scale.high for scale in label.scales)
-        return from_log(np.clip(mean, low, high), label.transform)
+        by_fold: list[Array] = []
+        for model, columns in models:
+            by_fold.extend(model.predict_each(x[:, columns]))
+        if label.scales:
+            mean = _decoded_mean(by_fold, label.scales)
+        else:
+            mean = np.asarray(np.mean(by_fold, axis=0, dtype=np.float64))
+        return from_log(mean, label.transform)
 
     return predict
+
+
+def _decoded_mean(by_fold: Sequence[Array], scales: Sequence[TargetScale]) -> Array:
+    """Return the mean of the folds' predictions, each first taken out of its own standard units."""
+    mean = np.zeros(len(by_fold[0]))
+    for scale, predictions in zip(scales, by_fold, strict=True):
+        # A model may overflow on a wild row. It then knows nothing, and gives the centre.
+        mean += scale.decode(np.nan_to_num(predictions)) / len(by_fold)
+    # Rounding in the mean must not carry it past the bounds.
+    low = min(scale.low for scale in scales)
+    high = max(scale.high for scale in scales)
+    return np.clip(mean, low, high)

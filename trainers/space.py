@@ -22,6 +22,7 @@ class Range:
 
     @property
     def whole(self) -> bool:
+        """Return whether the range holds only whole numbers."""
         return isinstance(self.low, int) and isinstance(self.high, int)
 
 
@@ -37,7 +38,8 @@ def identity(value: Value) -> tuple[bool, bool, Value]:
 
 def distinct(values: Iterable[Value]) -> list[Value]:
     """Return the values in their order, without repeats."""
-    return list({identity(value): value for value in values}.values())
+    by_identity = {identity(value): value for value in values}
+    return list(by_identity.values())
 
 
 def has_lookalikes(values: Iterable[Value]) -> bool:
@@ -71,11 +73,12 @@ def grid_values(domain: Domain) -> range | tuple[Any, ...]:
 
 
 def steps(domain: Domain, n_steps: int = 5) -> list[Value]:
-    """Every choice, or evenly spaced values of a range."""
+    """Return every choice of a domain, or up to `n_steps` evenly spaced values of a range."""
     if not isinstance(domain, Range):
-        return list(domain) if isinstance(domain, tuple) else [domain]
-    values = (np.geomspace if domain.log else np.linspace)(domain.low, domain.high, n_steps)
-    return list(dict.fromkeys(nearest(domain, float(f"{value:.6g}")) for value in values))
+        return list(grid_values(domain))
+    spacing = np.geomspace if domain.log else np.linspace
+    rounded = [float(f"{value:.6g}") for value in spacing(domain.low, domain.high, n_steps)]
+    return distinct(nearest(domain, value) for value in rounded)
 
 
 @dataclass(frozen=True)
@@ -85,40 +88,58 @@ class Param:
     default: Value
     low: float = 0
     high: float = math.inf
-    exclude_low: bool = False
+    exclude_low: bool = False  # `low` itself is not allowed
     choices: tuple[str, ...] = ()
-    pattern: tuple[str, str] | None = None  # a regular expression, and how to say it
-    aliases: tuple[str, ...] = ()
+    pattern: tuple[str, str] | None = None  # a regular expression, and its description for an error message
+    aliases: tuple[str, ...] = ()  # other names that a sweep may use for it
 
     def check(self, value: object) -> Value:
         """Return `value` in this parameter's type, or raise ValueError saying what is allowed."""
         if self.pattern:
-            if re.fullmatch(self.pattern[0], str(value)):
+            regex, expected = self.pattern
+            if re.fullmatch(regex, str(value)):
                 return str(value)
-            expected = self.pattern[1]
         elif self.choices:
+            expected = "one of " + ", ".join(self.choices)
             if isinstance(value, str) and value in self.choices:
                 return value
-            expected = "one of " + ", ".join(self.choices)
         elif isinstance(self.default, bool):
+            expected = "true or false"
             if isinstance(value, bool):
                 return value
-            expected = "true or false"
         else:
-            whole = isinstance(self.default, int)
-            if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-                inside = self.low <= value <= self.high and not (self.exclude_low and value == self.low)
-                if inside and (not whole or value == int(value)):
-                    return int(value) if whole else float(value)
-            expected = f"a {'whole ' if whole else ''}number {'above' if self.exclude_low else 'from'} {self.low:g}"
-            expected += f" up to {self.high:g}" if self.high < math.inf else ""
+            expected = self._describe_numbers()
+            if isinstance(value, int | float) and self._allows_number(value):
+                return int(value) if self._whole else float(value)
         raise ValueError(f"expected {expected}, found {value!r}")
+
+    @property
+    def _whole(self) -> bool:
+        return isinstance(self.default, int)
+
+    def _allows_number(self, value: float) -> bool:
+        if isinstance(value, bool) or not math.isfinite(value):
+            return False
+        if self._whole and value != int(value):
+            return False
+        if self.exclude_low and value == self.low:
+            return False
+        return self.low <= value <= self.high
+
+    def _describe_numbers(self) -> str:
+        kind = "a whole number" if self._whole else "a number"
+        lower_bound = f"above {self.low:g}" if self.exclude_low else f"from {self.low:g}"
+        if self.high == math.inf:
+            return f"{kind} {lower_bound}"
+        return f"{kind} {lower_bound} up to {self.high:g}"
 
 
 class AnyParam(Param):
     """A parameter of a user's own model, which only that model can judge."""
 
     def check(self, value: object) -> Value:
-        if not isinstance(value, Value) or (isinstance(value, float) and not math.isfinite(value)):
+        """Return `value` as it is, or raise ValueError if it is not a plain, finite value."""
+        not_finite = isinstance(value, float) and not math.isfinite(value)
+        if not isinstance(value, Value) or not_finite:
             raise ValueError(f"expected a number, a word, true, false or null, found {value!r}")
         return value

@@ -15,7 +15,7 @@ from trainers.space import Params
 
 _LARGEST = sys.float_info.max / 2  # leaves room for rounding in a weighted mean
 _LARGEST_PARAMETER = 1e30  # libraries hold parameters in float32
-_LOG_MARGIN = math.log(100)
+_LOG_MARGIN = math.log(100)  # a logged target may be extrapolated by a factor of 100
 
 
 def magnitude(values: Array) -> float:
@@ -45,7 +45,7 @@ class TargetScale:
         low = float(y.min())
         high = float(y.max())
         spread = deviation(y) if low < high else magnitude(y)
-        return cls(float(np.median(y)), spread, low, high)
+        return cls(centre=float(np.median(y)), spread=spread, low=low, high=high)
 
     def widened(self, *, logged: bool) -> "TargetScale":
         """Return the bounds for a model that extrapolates. On a log scale a straight line would soon explode."""

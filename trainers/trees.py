@@ -74,7 +74,7 @@ def _grow_forest(training: FitContext, fold: int, dense: Array) -> tuple[State, 
     kind = getattr(ensemble, name + ("Classifier" if training.problem.n_classes else "Regressor"))
     model = kind(warm_start=True, n_jobs=training.n_threads, **_options(training, fold))
     examples, wanted, n_trees = _examples(training, fold, dense), training.params["n_estimators"], 0
-    started, ends, more = time.time(), training.share_ends(fold), training.n_threads
+    started, ends, more = time.time(), training.fold_deadline(fold), training.n_threads
     while more > 0:
         n_trees = min(wanted, n_trees + more)
         model.set_params(n_estimators=n_trees).fit(*examples)
@@ -96,7 +96,7 @@ def _grow_boosted(training: FitContext, fold: int, dense: Array) -> tuple[State,
         model = GradientBoostingClassifier(**options)
     else:
         model = GradientBoostingRegressor(loss=f"{problem.objective}_error", **options)
-    should_stop = boosting.Stopper(training, fold, training.share_ends(fold))
+    should_stop = boosting.Stopper(training, fold, training.fold_deadline(fold))
     n_valid = len(problem.folds[fold].valid)
     watched = dense[np.concatenate([problem.folds[fold].valid, monitor.train_rows])]
     bias = np.full(problem.n_classes or 1, -30.0)  # a class may be absent from this fold
