@@ -8,41 +8,46 @@ from typing import Any
 import numpy as np
 
 from trainers import boosting
-from trainers.contract import Family, FitContext, Predict, Shape
+from trainers.contract import Family, FitContext, Predict, Problem, Shape
 from trainers.monitor import Array
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
 
-_OBJECTIVES = {"squared": "reg:squarederror", "absolute": "reg:absoluteerror"}
-_TARGET_POWERS = {"gamma": 2, "reg_alpha": 1, "max_delta_step": 1}  # of the target's unit
+_OBJECTIVES = {"squared": "reg:squarederror", "absolute": "reg:absoluteerror", "classes": "binary:logistic"}
+# These parameters are measured in the target's unit, raised to this power.
+_TARGET_POWERS = {"gamma": 2, "reg_alpha": 1, "max_delta_step": 1}
+# A round takes hundreds of kernel launches whatever the table's size. This limit is reasoned, not measured.
+_MIN_GPU_CELLS = 3_000_000
+_UNLIMITED_DEPTH = 12  # what the cost estimate assumes when max_depth is 0
+
 PARAMS = {
     **boosting.PARAMS,
     "learning_rate": Param(0.1, exclude_low=True, aliases=("eta",)),
-    "max_depth": Param(6, 0, 64),
+    "max_depth": Param(6, low=0, high=64),
     "max_leaves": Param(0),
     "grow_policy": Param("depthwise", choices=("depthwise", "lossguide")),
     "min_child_weight": Param(1.0),
     "gamma": Param(0.0, aliases=("min_split_loss",)),
-    "subsample": Param(1.0, 0, 1, exclude_low=True),
-    "colsample_bytree": Param(1.0, 0, 1, exclude_low=True),
-    "colsample_bylevel": Param(1.0, 0, 1, exclude_low=True),
-    "colsample_bynode": Param(1.0, 0, 1, exclude_low=True),
+    "subsample": Param(1.0, low=0, high=1, exclude_low=True),
+    "colsample_bytree": Param(1.0, low=0, high=1, exclude_low=True),
+    "colsample_bylevel": Param(1.0, low=0, high=1, exclude_low=True),
+    "colsample_bynode": Param(1.0, low=0, high=1, exclude_low=True),
     "reg_alpha": Param(0.0, aliases=("alpha",)),
     "reg_lambda": Param(1.0, aliases=("lambda",)),
     "max_delta_step": Param(0.0),
-    "max_bin": Param(256, 2, 65_535),
-    "max_cat_threshold": Param(64, 1),
-    "max_cat_to_onehot": Param(4, 1),
+    "max_bin": Param(256, low=2, high=65_535),
+    "max_cat_threshold": Param(64, low=1),
+    "max_cat_to_onehot": Param(4, low=1),
     "scale_pos_weight": Param(1.0, exclude_low=True),
 }
 
 
 def _gains_from_gpu(n_rows: int, n_features: int) -> bool:
-    """A round takes hundreds of launches whatever the table's size. The limit is reasoned, not measured."""
-    return n_rows * n_features >= 3_000_000
+    return n_rows * n_features >= _MIN_GPU_CELLS
 
 
 def _space(shape: Shape) -> Space:
+    has_large_category = any(feature.n_levels > 4 for feature in shape.features)
     return {
         "learning_rate": Range(0.01, 0.3, log=True),
         "max_depth": Range(2, 8 if shape.n_rows < 2000 else 11),
@@ -51,101 +56,164 @@ def _space(shape: Shape) -> Space:
         "colsample_bytree": Range(0.2, 1.0),
         "colsample_bynode": Range(0.4, 1.0),
         "reg_lambda": Range(1e-3, 30.0, log=True),
-        "max_cat_to_onehot": (4, 32) if any(f.n_levels > 4 for f in shape.features) else 4,
+        "max_cat_to_onehot": (4, 32) if has_large_category else 4,
         "target_stats": (False, True) if shape.has_codes else False,
     }
 
 
 def _portfolio(shape: Shape) -> list[Params]:
-    depth = round(shape.n_rows**0.2) - (shape.n_classes == 2) * 2
-    features = min(0.9, boosting.feature_share(shape) * 1.5)
-    stats = shape.n_classes > 0 or any(feature.n_levels > boosting.MAX_NATIVE_LEVELS for feature in shape.features)
-    names = ("learning_rate", "max_depth", "min_child_weight", "subsample", "colsample_bytree",
-             "colsample_bynode", "reg_lambda", "max_cat_to_onehot", "target_stats")  # fmt: skip
-    rows = [
-        (0.07, depth - 1, 0.5, 0.85, features, 0.7, 1.0, 32, stats),
-        (0.03, depth - 2, 0.1, 0.8, features, 0.8, 0.1, 4, False),
-        (0.03, depth + 1, 2.0, 0.8, features, 0.5, 3.0, 32, True),
-    ]
-    return [dict(zip(names, row, strict=True)) for row in rows]
+    depth = round(shape.n_rows**0.2)
+    if shape.n_classes == 2:
+        depth -= 2
+    feature_share = min(0.9, boosting.feature_share(shape) * 1.5)
+    has_many_levels = any(feature.n_levels > boosting.MAX_NATIVE_LEVELS for feature in shape.features)
+    quick: Params = {
+        "learning_rate": 0.07,
+        "max_depth": depth - 1,
+        "min_child_weight": 0.5,
+        "subsample": 0.85,
+        "colsample_bytree": feature_share,
+        "colsample_bynode": 0.7,
+        "reg_lambda": 1.0,
+        "max_cat_to_onehot": 32,
+        "target_stats": shape.n_classes > 0 or has_many_levels,
+    }
+    shallow: Params = {
+        "learning_rate": 0.03,
+        "max_depth": depth - 2,
+        "min_child_weight": 0.1,
+        "subsample": 0.8,
+        "colsample_bytree": feature_share,
+        "colsample_bynode": 0.8,
+        "reg_lambda": 0.1,
+        "max_cat_to_onehot": 4,
+        "target_stats": False,
+    }
+    deep: Params = {
+        "learning_rate": 0.03,
+        "max_depth": depth + 1,
+        "min_child_weight": 2.0,
+        "subsample": 0.8,
+        "colsample_bytree": feature_share,
+        "colsample_bynode": 0.5,
+        "reg_lambda": 3.0,
+        "max_cat_to_onehot": 32,
+        "target_stats": True,
+    }
+    return [quick, shallow, deep]
 
 
 def _cost(params: Params, shape: Shape) -> float:
-    n_features, depth = len(shape.features), params["max_depth"] or 12
-    scanning = shape.n_rows * (8 + n_features * 0.3) * depth * 0.6e-9
-    splitting = 1e-4 + min(1.8**depth, shape.n_rows / 8) * (4 + n_features * params["colsample_bytree"]) * 1.2e-6
-    return float(shape.n_folds * shape.n_outputs * boosting.expected_rounds(params, shape) * (scanning + splitting))
+    """Return rough seconds on one core. Each tree scans the rows into histograms, and searches those for splits."""
+    n_features = len(shape.features)
+    depth = params["max_depth"] or _UNLIMITED_DEPTH
+    n_leaves = min(1.8**depth, shape.n_rows / 8)  # not every branch grows to the full depth
+    scan_seconds = shape.n_rows * (8 + n_features * 0.3) * depth * 0.6e-9
+    split_seconds = 1e-4 + n_leaves * (4 + n_features * params["colsample_bytree"]) * 1.2e-6
+    n_trees = shape.n_folds * shape.n_outputs * boosting.expected_rounds(params, shape)
+    return float(n_trees * (scan_seconds + split_seconds))
 
 
 class _Booster:
-    def __init__(self, model: Any, train: Any, valid: Any, classes: bool, train_positions: Array) -> None:
-        self._model, self._train, self._valid = model, train, valid
-        self._classes, self._train_positions, self._n_rounds = classes, train_positions, 0
+    """An `xgboost.Booster` and its two matrices as a `boosting.Booster`."""
+
+    def __init__(self, model: Any, train: Any, valid: Any, *, is_classifier: bool, train_positions: Array) -> None:
+        self._model = model
+        self._train = train
+        self._valid = valid
+        self._is_classifier = is_classifier
+        self._train_positions = train_positions
+        self._n_rounds = 0
 
     def grow(self) -> None:
         self._model.update(self._train, self._n_rounds)
         self._n_rounds += 1
 
     def predict_valid(self) -> Array:
-        return boosting.as_predictions(self._model.predict(self._valid, validate_features=False), self._classes)
+        output = self._model.predict(self._valid, validate_features=False)
+        return boosting.as_predictions(output, self._is_classifier)
 
     def predict_train(self) -> Array:
         output = self._model.predict(self._train, validate_features=False)
-        return boosting.as_predictions(output[self._train_positions], self._classes)
+        return boosting.as_predictions(output[self._train_positions], self._is_classifier)
 
     def save(self, stem: Path, n_rounds: int) -> Array:
         best = self._model[:n_rounds]
         best.set_param("device", "cpu")
-        best.set_attr(classes=str(self._classes))
+        best.set_attr(classes=str(self._is_classifier))
         stem.with_suffix(".ubj").write_bytes(best.save_raw("ubj"))
-        gains = best.get_score(importance_type="total_gain")
+        gains = best.get_score(importance_type="total_gain")  # it leaves out the inputs that no tree splits on
         return np.array([gains.get(f"f{i}", 0.0) for i in range(best.num_features())])
 
 
-def _start(training: FitContext, fold: int) -> tuple[State, boosting.Booster]:
+def _start(context: FitContext, fold: int) -> tuple[State, boosting.Booster]:
+    """Return the state of the fold's inputs, and a booster with no trees yet."""
     import xgboost as xgb
 
-    problem = training.problem
-    params = training.params
-    if not (xgb.build_info()["USE_CUDA"] and _gains_from_gpu(len(problem.y), len(problem.features))):
-        training.device = "cpu"  # a build without CUDA would train there without saying so
+    problem = context.problem
+    has_cuda = xgb.build_info()["USE_CUDA"]  # a build without it would train on the CPU without saying so
+    if not has_cuda or not _gains_from_gpu(len(problem.y), len(problem.features)):
+        context.device = "cpu"
 
-    def build_bins() -> tuple[State, Any, Any]:
-        inputs = boosting.fold_inputs(problem, fold, params["target_stats"])
-        kinds = ["c" if is_category else "q" for is_category in inputs.categorical]
-        common: Params = {"feature_types": kinds, "enable_categorical": True, "nthread": training.n_threads}
+    state, train, valid = _matrices(context, fold)
+    booster_params = {
+        **boosting.library_params(context, fold, _TARGET_POWERS),
+        **_objective_params(problem),
+        "seed": context.seed + fold,
+        "nthread": context.n_threads,
+        "verbosity": 0,
+        "tree_method": "hist",
+        "device": context.device,
+    }
+    model = xgb.Booster(booster_params, cache=[train, valid])
+    train_positions = context.monitors[fold].train_positions
+    return state, _Booster(model, train, valid, is_classifier=problem.n_classes > 0, train_positions=train_positions)
+
+
+def _matrices(context: FitContext, fold: int) -> tuple[State, Any, Any]:
+    """Return the state of the fold's inputs, and its training and validation matrices. All three are cached."""
+    import xgboost as xgb
+
+    problem = context.problem
+    stats = context.params["target_stats"]
+    max_bin = context.params["max_bin"]
+
+    def build() -> tuple[State, Any, Any]:
+        inputs = boosting.fold_inputs(problem, fold, stats)
+        options: Params = {
+            "feature_types": ["c" if is_category else "q" for is_category in inputs.categorical],  # q: quantitative
+            "enable_categorical": True,
+            "nthread": context.n_threads,
+        }
         y = problem.targets(fold, problem.folds[fold].train)
-        weights = problem.train_weights(fold)
-        train = xgb.QuantileDMatrix(inputs.train, y, weight=weights, max_bin=params["max_bin"], **common)
-        return inputs.state, train, xgb.DMatrix(inputs.valid, **common)
+        train = xgb.QuantileDMatrix(inputs.train, y, weight=problem.train_weights(fold), max_bin=max_bin, **options)
+        valid = xgb.DMatrix(inputs.valid, **options)
+        return inputs.state, train, valid
 
-    # A matrix moves to the card as it is first used, so trials that run at once cannot share one.
-    name = f"xgboost {params['target_stats']} {training.device} {threading.get_ident()}"
-    state, train, valid = problem.remember(name, params["max_bin"], fold, build_bins)
+    # A matrix moves to the GPU as it is first used, so trials that run at once cannot share one.
+    name = f"xgboost {stats} {context.device} {threading.get_ident()}"
+    return problem.remember(name, max_bin, fold, build)
+
+
+def _objective_params(problem: Problem) -> Params:
     if problem.n_classes > 2:
-        task = {"objective": "multi:softprob", "num_class": problem.n_classes}
-    else:
-        task = {"objective": _OBJECTIVES.get(problem.objective, "binary:logistic")}
-    fixed = {"seed": training.seed + fold, "nthread": training.n_threads, "verbosity": 0, "tree_method": "hist"}
-    fixed["device"] = training.device
-    tuned = boosting.library_params(training, fold, _TARGET_POWERS)
-    model = xgb.Booster({**tuned, **task, **fixed}, [train, valid])
-    return state, _Booster(model, train, valid, problem.n_classes > 0, training.monitors[fold].train_positions)
+        return {"objective": "multi:softprob", "num_class": problem.n_classes}
+    return {"objective": _OBJECTIVES[problem.objective]}
 
 
 def _load_fold(stem: Path) -> Predict:
     import xgboost as xgb
 
     model = xgb.Booster(model_file=bytearray(stem.with_suffix(".ubj").read_bytes()))
-    classes = model.attr("classes") == "True"
-    return lambda x: boosting.as_predictions(model.inplace_predict(x), classes)
+    is_classifier = model.attr("classes") == "True"
+    return lambda x: boosting.as_predictions(model.inplace_predict(x), is_classifier)
 
 
 FAMILY = Family(
-    PARAMS,
-    _space,
-    _portfolio,
-    _cost,
+    params=PARAMS,
+    space=_space,
+    portfolio=_portfolio,
+    cost=_cost,
     cost_parameter=("learning_rate", 1.2),
     fit=partial(boosting.fit, start=_start),
     load=partial(boosting.load, load_fold=_load_fold),
