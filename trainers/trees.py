@@ -1,4 +1,7 @@
-"""scikit-learn's decision tree, random forest, extra trees and gradient boosting, under its parameter names."""
+"""scikit-learn's decision tree, random forest, extra trees and gradient boosting, under its parameter names.
+
+scikit-learn grows the trees, and `tree_arrays` stores them and predicts with them.
+"""
 
 import math
 import time
@@ -10,148 +13,264 @@ from typing import Any
 import numpy as np
 
 from trainers import boosting, checkpoint, encoding, tree_arrays
-from trainers.contract import Family, FitContext, Shape
+from trainers.contract import ABSENT_CLASS_LOGIT, Family, FitContext, Shape
 from trainers.monitor import Array
 from trainers.space import Param, Params, Range, Space
 from trainers.target_stats import State
 
-DOUBT = 1e-3  # probability spread over all classes: one pure leaf that is wrong would swamp the log loss
-_TREE = {
+SMOOTHING = 1e-3  # probability spread over all classes: one pure leaf that is wrong would swamp the log loss
+_GROWING_SHARE = 0.8  # of a forest's time; the rest is to predict and save
+_MAX_BATCH_GROWTH = 4  # a batch adds at most this many trees for each one already timed
+_MIN_PRIOR = 1e-13  # keeps the logarithm of a class's share finite
+
+_TREE_PARAMS = {
     "max_depth": Param(0),  # 0: no limit, here and for max_leaf_nodes
     "max_leaf_nodes": Param(0),
-    "min_samples_leaf": Param(1, 1),
-    "min_samples_split": Param(2, 2),
-    "max_features": Param(1.0, 0, 1, exclude_low=True),
+    "min_samples_leaf": Param(1, low=1),
+    "min_samples_split": Param(2, low=2),
+    "max_features": Param(1.0, low=0, high=1, exclude_low=True),
     "ccp_alpha": Param(0.0),
     "target_stats": Param(False),
 }
-_FOREST = _TREE | {"kind": Param("random", choices=("random", "extra")), "n_estimators": Param(100, 1)}
-_GBDT = _TREE | boosting.PARAMS | {"max_depth": Param(3), "learning_rate": Param(0.1, exclude_low=True)}
-_GBDT["subsample"] = Param(1.0, 0, 1, exclude_low=True)
-# (training, fold, dense rows) -> the model as arrays, and the trees in it
-Grow = Callable[[FitContext, int, Array], tuple[State, list[Any]]]
+_FOREST_PARAMS = {
+    **_TREE_PARAMS,
+    "kind": Param("random", choices=("random", "extra")),
+    "n_estimators": Param(100, low=1),
+}
+_GBDT_PARAMS = {
+    **_TREE_PARAMS,
+    **boosting.PARAMS,
+    "max_depth": Param(3),
+    "learning_rate": Param(0.1, exclude_low=True),
+    "subsample": Param(1.0, low=0, high=1, exclude_low=True),
+}
+
+Grown = tuple[State, list[Any]]  # one fold's model as `tree_arrays`, and scikit-learn's trees in it
+Grow = Callable[[FitContext, int, Array], Grown]  # takes the context, the fold and the table's dense encoding
 
 
-def _options(training: FitContext, fold: int, *, fits_signs: bool = False) -> Params:
+def _tree_options(context: FitContext, fold: int, *, fits_signs: bool = False) -> Params:
     """Return scikit-learn's arguments. `ccp_alpha` is a squared error, unless the trees fit only the errors' signs."""
-    options = {name: training.params[name] for name in _TREE if name != "target_stats"}
+    options = {name: context.params[name] for name in _TREE_PARAMS if name != "target_stats"}
     if not fits_signs:
-        options = training.problem.target_scale(fold).convert(options, {"ccp_alpha": 2})
-    limits = {name: options[name] or None for name in ("max_depth", "max_leaf_nodes")}
-    return options | limits | {"random_state": training.seed + fold}
+        options = context.problem.target_scale(fold).convert(options, powers={"ccp_alpha": 2})
+    return {
+        **options,
+        "max_depth": options["max_depth"] or None,
+        "max_leaf_nodes": options["max_leaf_nodes"] or None,
+        "random_state": context.seed + fold,
+    }
 
 
-def _examples(training: FitContext, fold: int, dense: Array) -> tuple[Array, Array, Array | None]:
-    problem = training.problem
+def _training_data(context: FitContext, fold: int, dense: Array) -> tuple[Array, Array, Array | None]:
+    """Return the inputs, targets and weights of the fold's training rows, as scikit-learn's `fit` takes them."""
+    problem = context.problem
     rows = problem.folds[fold].train
     return dense[rows], problem.targets(fold, rows), problem.train_weights(fold)
 
 
-def _averaged(training: FitContext, fold: int, dense: Array, model: Any, trees: list[Any]) -> tuple[State, list[Any]]:
-    n_classes, monitor = training.problem.n_classes, training.monitors[fold]
-    columns = [model.classes_ if n_classes else [0]] * len(trees)
-    doubt = DOUBT if n_classes else 0.0
-    state = tree_arrays.flatten(
-        trees, columns, (1 - doubt) / len(trees), np.full(n_classes or 1, doubt / (n_classes or 1))
-    )
-    predictions = tree_arrays.predict(state, dense[training.problem.folds[fold].valid])
+def _average_and_score(context: FitContext, fold: int, dense: Array, model: Any, trees: list[Any]) -> Grown:
+    """Return the mean of a fitted model's trees, after reporting its predictions to the fold's monitor."""
+    n_classes = context.problem.n_classes
+    if n_classes:
+        columns = model.classes_
+        scale = (1 - SMOOTHING) / len(trees)
+        bias = np.full(n_classes, SMOOTHING / n_classes)
+    else:
+        columns = [0]
+        scale = 1 / len(trees)
+        bias = np.zeros(1)
+    state = tree_arrays.flatten(trees, [columns] * len(trees), scale, bias)
+
+    monitor = context.monitors[fold]
+    predictions = tree_arrays.predict(state, dense[context.problem.folds[fold].valid])
     monitor.update(len(trees), predictions, lambda: tree_arrays.predict(state, dense[monitor.train_rows]))
     return state, trees
 
 
-def _grow_tree(training: FitContext, fold: int, dense: Array) -> tuple[State, list[Any]]:
+def _grow_tree(context: FitContext, fold: int, dense: Array) -> Grown:
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-    kind = DecisionTreeClassifier if training.problem.n_classes else DecisionTreeRegressor
-    model = kind(**_options(training, fold)).fit(*_examples(training, fold, dense))
-    return _averaged(training, fold, dense, model, [model.tree_])
+    model_class = DecisionTreeClassifier if context.problem.n_classes else DecisionTreeRegressor
+    model = model_class(**_tree_options(context, fold))
+    model.fit(*_training_data(context, fold, dense))
+    return _average_and_score(context, fold, dense, model, [model.tree_])
 
 
-def _grow_forest(training: FitContext, fold: int, dense: Array) -> tuple[State, list[Any]]:
+def _forest_class(context: FitContext) -> Any:
     from sklearn import ensemble
 
-    name = "RandomForest" if training.params["kind"] == "random" else "ExtraTrees"
-    kind = getattr(ensemble, name + ("Classifier" if training.problem.n_classes else "Regressor"))
-    model = kind(warm_start=True, n_jobs=training.n_threads, **_options(training, fold))
-    examples, wanted, n_trees = _examples(training, fold, dense), training.params["n_estimators"], 0
-    started, ends, more = time.time(), training.fold_deadline(fold), training.n_threads
-    while more > 0:
-        n_trees = min(wanted, n_trees + more)
-        model.set_params(n_estimators=n_trees).fit(*examples)
-        affordable = 0.8 * (ends - started) * n_trees / (time.time() - started)  # the rest is to predict and save
-        more = int(min(wanted - n_trees, affordable - n_trees, 4 * n_trees))
-    training.shrunk |= n_trees < wanted
-    return _averaged(training, fold, dense, model, [each.tree_ for each in model.estimators_])
+    is_classifier = context.problem.n_classes > 0
+    if context.params["kind"] == "random":
+        return ensemble.RandomForestClassifier if is_classifier else ensemble.RandomForestRegressor
+    return ensemble.ExtraTreesClassifier if is_classifier else ensemble.ExtraTreesRegressor
 
 
-def _grow_boosted(training: FitContext, fold: int, dense: Array) -> tuple[State, list[Any]]:
+def _grow_forest(context: FitContext, fold: int, dense: Array) -> Grown:
+    """Grow a forest in batches of trees, for as long as the pace so far says that the next batch fits in the time."""
+    model_class = _forest_class(context)
+    model = model_class(warm_start=True, n_jobs=context.n_threads, **_tree_options(context, fold))
+    data = _training_data(context, fold, dense)
+    n_wanted = context.params["n_estimators"]
+    started = time.time()
+    allowed_seconds = _GROWING_SHARE * (context.fold_deadline(fold) - started)
+
+    n_trees = 0
+    batch_size = context.n_threads
+    while batch_size > 0:
+        n_trees = min(n_wanted, n_trees + batch_size)
+        model.set_params(n_estimators=n_trees)
+        model.fit(*data)
+        n_affordable = allowed_seconds * n_trees / (time.time() - started)
+        batch_size = int(min(n_wanted - n_trees, n_affordable - n_trees, _MAX_BATCH_GROWTH * n_trees))
+    if n_trees < n_wanted:
+        context.shrunk = True
+    trees = [estimator.tree_ for estimator in model.estimators_]
+    return _average_and_score(context, fold, dense, model, trees)
+
+
+class _RunningPredictions:
+    """Follows a gradient boosting model's predictions for the rows that the monitor scores, round by round."""
+
+    def __init__(self, model: Any, valid: Array, train: Array, n_classes: int) -> None:
+        self._model = model
+        self._is_classifier = n_classes > 0
+        self._x = np.concatenate([valid, train])
+        self._n_valid = len(valid)
+        self.bias = np.full(n_classes or 1, ABSENT_CLASS_LOGIT)
+        self.columns = [0]  # the output that each tree of a round adds to
+        self._sums = np.zeros((len(self._x), len(self.bias)))
+
+    def add_round(self, index: int) -> None:
+        """Add the trees of the round that has just been grown."""
+        if index == 0:
+            self._read_initial_guess()
+        for column, tree in zip(self.columns, self._model.estimators_[index], strict=True):
+            self._sums[:, column] += self._model.learning_rate * tree.predict(self._x, check_input=False)
+
+    def predict_valid(self) -> Array:
+        return tree_arrays.decode(self._sums[: self._n_valid] + self.bias, logits=self._is_classifier)
+
+    def predict_train(self) -> Array:
+        return tree_arrays.decode(self._sums[self._n_valid :] + self.bias, logits=self._is_classifier)
+
+    def _read_initial_guess(self) -> None:
+        """Take the constant that boosting starts from, which the model has only once its `fit` is under way."""
+        model = self._model
+        if self._is_classifier:
+            self.bias[model.classes_] = np.log(np.maximum(model.init_.class_prior_, _MIN_PRIOR))
+            n_trees_per_round = model.estimators_.shape[1]  # two classes share one tree, which is the second's
+            self.columns = list(model.classes_[-n_trees_per_round:])
+        else:
+            self.bias[:] = model.init_.predict(self._x[:1])
+
+
+def _grow_boosted(context: FitContext, fold: int, dense: Array) -> Grown:
+    """Boost until the fold should stop, and keep the trees up to its best round."""
     from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 
-    problem = training.problem
-    params = training.params
-    monitor = training.monitors[fold]
-    options = _options(training, fold, fits_signs=problem.objective == "absolute")
+    problem = context.problem
+    params = context.params
+    monitor = context.monitors[fold]
+    options = _tree_options(context, fold, fits_signs=problem.objective == "absolute")
     options |= {name: params[name] for name in ("learning_rate", "subsample", "n_estimators")}
     if problem.n_classes:
         model = GradientBoostingClassifier(**options)
     else:
         model = GradientBoostingRegressor(loss=f"{problem.objective}_error", **options)
-    should_stop = boosting.Stopper(training, fold, training.fold_deadline(fold))
-    n_valid = len(problem.folds[fold].valid)
-    watched = dense[np.concatenate([problem.folds[fold].valid, monitor.train_rows])]
-    bias = np.full(problem.n_classes or 1, -30.0)  # a class may be absent from this fold
-    raw = np.zeros((len(watched), len(bias)))
-    columns = [0]
+    should_stop = boosting.Stopper(context, fold, context.fold_deadline(fold))
+    running = _RunningPredictions(model, dense[problem.folds[fold].valid], dense[monitor.train_rows], problem.n_classes)
 
-    def current(rows: slice) -> Array:
-        return tree_arrays.decode(raw[rows] + bias, logits=problem.n_classes > 0)
+    def after_round(index: int, *_: object) -> bool:
+        running.add_round(index)
+        return should_stop(index + 1, running.predict_valid, running.predict_train)
 
-    def after_round(i: int, *_: object) -> bool:
-        if i == 0 and problem.n_classes:
-            bias[model.classes_] = np.log(np.maximum(model.init_.class_prior_, 1e-13))
-            columns[:] = model.classes_[-model.estimators_.shape[1] :]  # two classes share one tree
-        elif i == 0:
-            bias[:] = model.init_.predict(watched[:1])
-        for column, tree in zip(columns, model.estimators_[i], strict=True):
-            raw[:, column] += params["learning_rate"] * tree.predict(watched, check_input=False)
-        return should_stop(i + 1, partial(current, slice(n_valid)), partial(current, slice(n_valid, None)))
+    model.fit(*_training_data(context, fold, dense), monitor=after_round)
 
-    model.fit(*_examples(training, fold, dense), monitor=after_round)
-    trees = [tree.tree_ for tree in model.estimators_[: monitor.best_step].ravel()]
-    outputs = [[column] for column in columns] * monitor.best_step
-    return tree_arrays.flatten(trees, outputs, params["learning_rate"], bias, logits=problem.n_classes > 0), trees
+    n_rounds = monitor.best_step
+    trees = [estimator.tree_ for estimator in model.estimators_[:n_rounds].ravel()]
+    columns = [[column] for column in running.columns] * n_rounds
+    state = tree_arrays.flatten(trees, columns, params["learning_rate"], running.bias, logits=problem.n_classes > 0)
+    return state, trees
 
 
-def _fit(training: FitContext, grow: Grow) -> None:
-    problem, training.device = training.problem, "cpu"
+def _fit(context: FitContext, grow: Grow) -> None:
+    problem = context.problem
+    context.device = "cpu"
     for fold in range(len(problem.folds)):
-        state, dense = encoding.fit_plain(problem, fold, stats=training.params["target_stats"])
-        model, trees = grow(training, fold, dense)
-        training.on_stage(fold < len(problem.folds) - 1)
-        gains = np.sum([tree.compute_feature_importances(normalize=False) for tree in trees], 0)
-        importance = encoding.by_feature([owner for owner, _ in encoding.sources(state)], gains, len(problem.features))
-        checkpoint.save_fold(training.folder, fold, state | model | {checkpoint.IMPORTANCE: importance})
+        encoding_state, dense = encoding.fit_plain(problem, fold, stats=context.params["target_stats"])
+        model_state, trees = grow(context, fold, dense)
+        context.end_fold(fold)
+
+        gains = np.sum([tree.compute_feature_importances(normalize=False) for tree in trees], axis=0)
+        owners = [feature for feature, _ in encoding.sources(encoding_state)]
+        importance = encoding.by_feature(owners, gains, len(problem.features))
+        checkpoint.save_fold(context.folder, fold, {**encoding_state, **model_state, checkpoint.IMPORTANCE: importance})
 
 
-def _space(shape: Shape, **own: Any) -> Space:
-    leaf = Range(1, max(2, min(100, shape.n_rows // 30)), log=True)
-    return {"min_samples_leaf": leaf, "target_stats": (False, True) if shape.has_codes else False, **own}
+def _shared_space(shape: Shape) -> Space:
+    return {
+        "min_samples_leaf": Range(1, max(2, min(100, shape.n_rows // 30)), log=True),
+        "target_stats": (False, True) if shape.has_codes else False,
+    }
+
+
+def _tree_space(shape: Shape) -> Space:
+    return {**_shared_space(shape), "max_depth": Range(2, 24, log=True)}
+
+
+def _forest_space(shape: Shape) -> Space:
+    return {
+        **_shared_space(shape),
+        "kind": ("random", "extra"),
+        "max_features": Range(0.1, 1.0),
+        "n_estimators": Range(20, 200, log=True),
+    }
+
+
+def _gbdt_space(shape: Shape) -> Space:
+    return {
+        **_shared_space(shape),
+        "learning_rate": Range(0.01, 0.3, log=True),
+        "max_depth": Range(2, 8),
+        "subsample": Range(0.5, 1.0),
+        "max_features": Range(0.1, 1.0),
+    }
+
+
+def _tree_portfolio(shape: Shape) -> list[Params]:
+    return [{"max_depth": 12, "min_samples_leaf": round(shape.n_rows**0.3), "target_stats": True}]
+
+
+def _forest_portfolio(shape: Shape) -> list[Params]:
+    return [
+        {"kind": "extra", "max_features": 0.6, "min_samples_leaf": 2, "target_stats": True},
+        {"kind": "random", "max_features": 0.33, "min_samples_leaf": 2, "target_stats": True},
+    ]
+
+
+def _gbdt_portfolio(shape: Shape) -> list[Params]:
+    return [{"max_depth": 4, "subsample": 0.8, "max_features": boosting.feature_share(shape), "min_samples_leaf": 5}]
 
 
 def _cost(params: Params, shape: Shape) -> float:
-    depth = min(params["max_depth"] or 99, max(1, math.log2(shape.n_rows / params["min_samples_leaf"])))
-    cells = shape.n_rows * encoding.count_inputs(shape.features) * params["max_features"] * depth
-    n_trees = params.get("n_estimators", 1)
-    if "learning_rate" in params:
-        n_trees = boosting.expected_rounds(params, shape) * shape.n_outputs
-    return float(shape.n_folds * n_trees * (5e-4 + cells * (6e-9 if params.get("kind") == "extra" else 2e-8)))
+    """Return rough seconds on one core, for any of the three families. Each level of a tree reads the table once."""
+    full_depth = max(1, math.log2(shape.n_rows / params["min_samples_leaf"]))
+    depth = min(params["max_depth"] or math.inf, full_depth)
+    n_cells = shape.n_rows * encoding.count_inputs(shape.features) * params["max_features"] * depth
+    seconds_per_cell = 6e-9 if params.get("kind") == "extra" else 2e-8  # extra trees do not sort
+    seconds_per_tree = 5e-4 + n_cells * seconds_per_cell
+
+    is_boosted = "learning_rate" in params
+    n_trees = boosting.expected_rounds(params, shape) * shape.n_outputs if is_boosted else params.get("n_estimators", 1)
+    return float(shape.n_folds * n_trees * seconds_per_tree)
 
 
 TREE = Family(
-    _TREE,
-    partial(_space, max_depth=Range(2, 24, log=True)),
-    lambda shape: [{"max_depth": 12, "min_samples_leaf": round(shape.n_rows**0.3), "target_stats": True}],
-    _cost,
+    params=_TREE_PARAMS,
+    space=_tree_space,
+    portfolio=_tree_portfolio,
+    cost=_cost,
     cost_parameter=None,
     fit=partial(_fit, grow=_grow_tree),
     load=tree_arrays.load,
@@ -160,30 +279,17 @@ TREE = Family(
 )
 FOREST = replace(
     TREE,
-    params=_FOREST,
-    space=partial(
-        _space, kind=("random", "extra"), max_features=Range(0.1, 1.0), n_estimators=Range(20, 200, log=True)
-    ),
-    portfolio=lambda shape: [
-        {"kind": "extra", "max_features": 0.6, "min_samples_leaf": 2, "target_stats": True},
-        {"kind": "random", "max_features": 0.33, "min_samples_leaf": 2, "target_stats": True},
-    ],
+    params=_FOREST_PARAMS,
+    space=_forest_space,
+    portfolio=_forest_portfolio,
     cost_parameter=("n_estimators", 0.8),
     fit=partial(_fit, grow=_grow_forest),
 )
 GBDT = replace(
     TREE,
-    params=_GBDT,
-    space=partial(
-        _space,
-        learning_rate=Range(0.01, 0.3, log=True),
-        max_depth=Range(2, 8),
-        subsample=Range(0.5, 1.0),
-        max_features=Range(0.1, 1.0),
-    ),
-    portfolio=lambda shape: [
-        {"max_depth": 4, "subsample": 0.8, "max_features": boosting.feature_share(shape), "min_samples_leaf": 5}
-    ],
+    params=_GBDT_PARAMS,
+    space=_gbdt_space,
+    portfolio=_gbdt_portfolio,
     cost_parameter=("learning_rate", 1.2),
     fit=partial(_fit, grow=_grow_boosted),
     stops_early=True,

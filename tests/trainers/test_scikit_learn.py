@@ -19,16 +19,17 @@ TASKS = ["regression", "binary", "multiclass"]
 
 
 def compare(model, params, theirs, problem, folder, tolerance):
-    training, fold = train(model, problem, folder, params), problem.folds[0]
+    context = train(model, problem, folder, params)
+    fold = problem.folds[0]
     x = encoding.fit_plain(problem, 0)[1].astype(float)
     if model == "gbdt":
-        theirs.set_params(n_estimators=training.monitors[0].best_step)
+        theirs.set_params(n_estimators=context.monitors[0].best_step)
     theirs.fit(x[fold.train], problem.y[fold.train], sample_weight=problem.train_weights(0))
     expected = (theirs.predict_proba if problem.n_classes else theirs.predict)(x[fold.valid])
     if problem.n_classes and model in ("tree", "forest"):
-        expected = expected * (1 - trees.DOUBT) + trees.DOUBT / problem.n_classes
+        expected = expected * (1 - trees.SMOOTHING) + trees.SMOOTHING / problem.n_classes
     np.testing.assert_allclose(FAMILIES[model].load(folder)(problem.x[fold.valid]), expected, atol=tolerance)
-    np.testing.assert_allclose(training.monitors[0].predictions, expected, atol=tolerance)
+    np.testing.assert_allclose(context.monitors[0].predictions, expected, atol=tolerance)
 
 
 def one_split(folder, task, weighted):
@@ -47,7 +48,8 @@ def test_linear_models(penalty, task, weighted, tmp_path):
                   "lasso": linear_model.Lasso(0.5),
                   "elastic_net": linear_model.ElasticNet(0.5, l1_ratio=0.3)}[penalty]  # fmt: skip
     else:
-        ratio, c = {"lasso": 1, "elastic_net": 0.3}.get(penalty, 0), np.inf if penalty == "none" else 2
+        ratio = {"lasso": 1, "elastic_net": 0.3}.get(penalty, 0)
+        c = np.inf if penalty == "none" else 2
         theirs = linear_model.LogisticRegression(
             C=c, l1_ratio=ratio, solver="saga" if ratio else "lbfgs", tol=1e-7, max_iter=5000
         )
@@ -82,10 +84,8 @@ def test_polynomial_coefficients_are_in_the_columns_own_units(tmp_path):
     frame = pd.DataFrame({"a": rng.normal(3, 2, 200), "b": rng.normal(-10, 0.5, 200), "y": rng.normal(size=200)})
     found = prepared(tmp_path, frame, validation__method="split")
     problem = found.table.problem(found.shape, Scorer("mse"))
-    folder, rows = (
-        train("linear", problem, tmp_path / "m", {"penalty": "none", "degree": 2}).folder,
-        problem.folds[0].train,
-    )
+    folder = train("linear", problem, tmp_path / "m", {"penalty": "none", "degree": 2}).folder
+    rows = problem.folds[0].train
     theirs = make_pipeline(PolynomialFeatures(2, include_bias=False), linear_model.LinearRegression(tol=1e-12))
     theirs = theirs.fit(problem.x[rows].astype(float), problem.y[rows])[-1]
     ours = linear.coefficients(checkpoint.load_folds(folder)[0], [0, 0], [1, 1], TargetScale())
