@@ -2,7 +2,15 @@
 
 A small network spends its time in dispatch and autograd, not arithmetic. Here every tensor has the folds as
 its first dimension, all parameters share one flat buffer, and a pass writes only into buffers made once.
-Shapes: K folds, B rows, d a layer's width.
+Shapes: K folds, B rows, d a layer's width. As usual, z is a layer's output before its activation.
+
+One fold's parameters have these names, which checkpoints store:
+
+    w0, w0.periodic, w0.embedded   the first layer's weights, as a block for each kind of input
+    w1, w2, ...                    (d_out, d_in): the weights of the later layers
+    b0, b1, ...                    (1, d_out): the biases
+    frequency, phase               the periodic embedding of a number x, which is cos(2 pi * frequency * x + phase)
+    table                          the embedding vectors of the categories' levels
 """
 
 import math
@@ -14,53 +22,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Views = dict[str, Tensor]
+Views = dict[str, Tensor]  # a parameter's name -> (K, ...) values
+
+_LEAKY_SLOPE = 0.01  # the default of torch.nn.LeakyReLU
+_TABLE_DEVIATION = 0.1  # of the embedding vectors as they start
+
+# PyTorch's kernels, which unlike torch.nn.functional can write into a given buffer.
 _aten: Any = torch.ops.aten
 _nn: Any = torch._C._nn
 
 
 @dataclass(frozen=True)
 class Activation:
-    forward: Callable[[Tensor, Tensor], object]  # (z, out)
-    backward: Callable[[Tensor, Tensor], object]  # (gradient, z): multiplies the gradient in place
+    """An activation function and its derivative. Neither allocates memory."""
 
-
-def _tanh_backward(g: Tensor, z: Tensor) -> None:
-    _aten.tanh_backward.grad_input(g, z.tanh_(), grad_input=g)
-
-
-def _sigmoid_backward(g: Tensor, z: Tensor) -> None:
-    _aten.sigmoid_backward.grad_input(g, z.sigmoid_(), grad_input=g)
+    forward: Callable[[Tensor, Tensor], object]  # (z, out): writes the activation of z to `out`
+    backward: Callable[[Tensor, Tensor], object]  # (grad, z): multiplies `grad` in place, and may overwrite z
 
 
 ACTIVATIONS = {
     "relu": Activation(
-        lambda z, out: torch.clamp_min(z, 0, out=out),
-        lambda g, z: _aten.threshold_backward.grad_input(g, z, 0, grad_input=g),
+        forward=lambda z, out: torch.clamp_min(z, 0, out=out),
+        backward=lambda grad, z: _aten.threshold_backward.grad_input(grad, z, 0, grad_input=grad),
     ),
     "gelu": Activation(
-        lambda z, out: _nn.gelu(z, out=out), lambda g, z: _aten.gelu_backward.grad_input(g, z, grad_input=g)
+        forward=lambda z, out: _nn.gelu(z, out=out),
+        backward=lambda grad, z: _aten.gelu_backward.grad_input(grad, z, grad_input=grad),
     ),
     "silu": Activation(
-        lambda z, out: _aten.silu.out(z, out=out), lambda g, z: _aten.silu_backward.grad_input(g, z, grad_input=g)
+        forward=lambda z, out: _aten.silu.out(z, out=out),
+        backward=lambda grad, z: _aten.silu_backward.grad_input(grad, z, grad_input=grad),
     ),
     "elu": Activation(
-        lambda z, out: _nn.elu(z, out=out),
-        lambda g, z: _aten.elu_backward.grad_input(g, 1, 1, 1, False, z, grad_input=g),
+        forward=lambda z, out: _nn.elu(z, out=out),
+        # The constants are alpha, scale, input_scale and is_result.
+        backward=lambda grad, z: _aten.elu_backward.grad_input(grad, 1, 1, 1, False, z, grad_input=grad),
     ),
     "leaky_relu": Activation(
-        lambda z, out: _nn.leaky_relu(z, out=out),
-        lambda g, z: _aten.leaky_relu_backward.grad_input(g, z, 0.01, False, grad_input=g),
+        forward=lambda z, out: _nn.leaky_relu(z, out=out),
+        backward=lambda grad, z: _aten.leaky_relu_backward.grad_input(grad, z, _LEAKY_SLOPE, False, grad_input=grad),
     ),
-    "tanh": Activation(lambda z, out: torch.tanh(z, out=out), _tanh_backward),
-    "sigmoid": Activation(lambda z, out: torch.sigmoid(z, out=out), _sigmoid_backward),
+    # These two kernels take the activation's output. Dropout has changed that, so it is computed again.
+    "tanh": Activation(
+        forward=lambda z, out: torch.tanh(z, out=out),
+        backward=lambda grad, z: _aten.tanh_backward.grad_input(grad, z.tanh_(), grad_input=grad),
+    ),
+    "sigmoid": Activation(
+        forward=lambda z, out: torch.sigmoid(z, out=out),
+        backward=lambda grad, z: _aten.sigmoid_backward.grad_input(grad, z.sigmoid_(), grad_input=grad),
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Architecture:
-    d_dense: int
-    widths: Sequence[int]
+    """The sizes of one fold's network, which all folds share. Checkpoints store these fields."""
+
+    d_dense: int  # columns of the dense encoding
+    widths: Sequence[int]  # of the hidden layers
     d_out: int
     activation: str
     n_periodic: int = 0  # numbers that also get `d_periodic` learned cosine features each
@@ -71,7 +90,7 @@ class Architecture:
 
     @property
     def input_widths(self) -> dict[str, int]:
-        """The first layer has a block of weights for each kind of input."""
+        """Return the width of each kind of input that there is, by the name of its block of first-layer weights."""
         widths = {
             "w0": self.d_dense,
             "w0.periodic": self.n_periodic * self.d_periodic,
@@ -81,64 +100,77 @@ class Architecture:
 
     @property
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        """One fold's parameters that take part in matrix products."""
-        shapes: dict[str, tuple[int, ...]] = {name: (self.widths[0], d) for name, d in self.input_widths.items()}
+        """Return the shapes of one fold's weights and biases."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, d_in in self.input_widths.items():
+            shapes[name] = (self.widths[0], d_in)
         shapes["b0"] = (1, self.widths[0])
-        for i, (d_in, d) in enumerate(pairwise((*self.widths, self.d_out)), 1):
-            shapes[f"w{i}"], shapes[f"b{i}"] = (d, d_in), (1, d)
+        for layer, (d_in, d_out) in enumerate(pairwise([*self.widths, self.d_out]), start=1):
+            shapes[f"w{layer}"] = (d_out, d_in)
+            shapes[f"b{layer}"] = (1, d_out)
         return shapes
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of all of one fold's parameters: the layers first, then the embeddings."""
         shapes = self.layer_shapes
         if self.n_periodic:
-            shapes["frequency"] = shapes["phase"] = (self.n_periodic, self.d_periodic, 1)
+            shapes["frequency"] = (self.n_periodic, self.d_periodic, 1)
+            shapes["phase"] = (self.n_periodic, self.d_periodic, 1)
         if self.n_embedded:
             shapes["table"] = (self.n_slots, self.d_embedding)
         return shapes
 
 
 class Buffer:
-    """A value for each parameter of each fold, flat in fp32.
+    """A value for each parameter of each fold: its weight, say, or its gradient.
 
-    With a lower precision, the layers also get a copy in it, and `views` point there. Embeddings stay in fp32.
+    `flat` holds them all in fp32, and `exact` names its parts. The passes use `views`, which are the same tensors
+    unless `dtype` is a lower precision. The layers then have a working copy in it. Embeddings stay in fp32.
     """
 
     def __init__(self, arch: Architecture, n_folds: int, dtype: torch.dtype, device: torch.device) -> None:
-        def carve(flat: Tensor, shapes: dict[str, tuple[int, ...]]) -> Views:
-            pieces = flat.split([n_folds * math.prod(shape) for shape in shapes.values()])
-            return {name: piece.view(n_folds, *shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
+        self.flat = torch.zeros(sum(_sizes(arch.shapes, n_folds)), device=device)
+        self.exact = _split_into_views(self.flat, arch.shapes, n_folds)
+        self._layers = self.flat[: sum(_sizes(arch.layer_shapes, n_folds))]
+        self._working_layers = self._layers.to(dtype)  # in fp32, the same tensor
+        self.views = self.exact | _split_into_views(self._working_layers, arch.layer_shapes, n_folds)
 
-        n_all, n_layers = (n_folds * sum(map(math.prod, s.values())) for s in (arch.shapes, arch.layer_shapes))
-        self.flat = torch.zeros(n_all, device=device)
-        self.exact = carve(self.flat, arch.shapes)
-        self._layers = self.flat[:n_layers]
-        self._low = self._layers.to(dtype)
-        self.views = self.exact | carve(self._low, arch.layer_shapes)
+    def update_views(self) -> None:
+        """Round the `exact` values into the working copy, if there is one."""
+        if self._working_layers is not self._layers:
+            self._working_layers.copy_(self._layers)
 
-    def round_down(self) -> None:
-        if self._low is not self._layers:
-            self._low.copy_(self._layers)
+    def update_exact(self) -> None:
+        """Copy the working copy, if there is one, into the `exact` values."""
+        if self._working_layers is not self._layers:
+            self._layers.copy_(self._working_layers)
 
-    def widen(self) -> None:
-        if self._low is not self._layers:
-            self._layers.copy_(self._low)
+
+def _sizes(shapes: dict[str, tuple[int, ...]], n_folds: int) -> list[int]:
+    return [n_folds * math.prod(shape) for shape in shapes.values()]
+
+
+def _split_into_views(flat: Tensor, shapes: dict[str, tuple[int, ...]], n_folds: int) -> Views:
+    pieces = flat.split(_sizes(shapes, n_folds))
+    return {name: piece.view(n_folds, *shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
 
 
 def initialise(weights: Buffer, arch: Architecture, frequency_scale: float, generator: torch.Generator) -> None:
-    """Layers start as `torch.nn.Linear` does."""
-    fan_in = [sum(arch.input_widths.values()), *arch.widths]
+    """Fill `weights` with random starting values. The layers start as `torch.nn.Linear` does."""
+    fan_in = [sum(arch.input_widths.values()), *arch.widths]  # by layer
     for name, view in weights.exact.items():
         if name == "frequency":
             view.normal_(0, frequency_scale, generator=generator)
         elif name == "phase":
             view.uniform_(0, 2 * math.pi, generator=generator)
         elif name == "table":
-            view.normal_(0, 0.1, generator=generator)
+            view.normal_(0, _TABLE_DEVIATION, generator=generator)
         else:
-            bound = fan_in[int(name[1:].split(".")[0])] ** -0.5
+            layer = int(name[1:].partition(".")[0])  # from a name such as "b2" or "w0.periodic"
+            bound = fan_in[layer] ** -0.5
             view.uniform_(-bound, bound, generator=generator)
-    weights.round_down()
+    weights.update_views()
 
 
 @dataclass(frozen=True)
@@ -151,80 +183,117 @@ class Inputs:
 
 
 class Pass:
-    """Buffers for B rows of every fold, and the arithmetic on them."""
+    """The forward and backward passes over B rows of every fold, with the buffers that they write into.
+
+    Call `gather`, then `forward`. To train, replace `output` by the loss's gradient and call `backward`.
+    """
 
     def __init__(self, arch: Architecture, weights: Buffer, inputs: Inputs, n_rows: int) -> None:
-        self._arch, self._inputs, self._w = arch, inputs, weights.views
+        self._arch = arch
+        self._inputs = inputs
         self._activation = ACTIVATIONS[arch.activation]
-        k, like = len(self._w["b0"]), self._w["b0"]
-        self._transposed = {name: self._w[name].mT for name in arch.layer_shapes}
-        self.dense = like.new_empty(k, n_rows, arch.d_dense)
-        self._dense_rows = self.dense.view(k * n_rows, arch.d_dense)
+        self._weights = weights.views
+        self._weights_transposed = {name: weights.views[name].mT for name in arch.layer_shapes}
+        like = weights.views["b0"]  # new buffers take its device and its working precision
+        n_folds = len(like)
+
+        self.dense = like.new_empty(n_folds, n_rows, arch.d_dense)
+        self._dense_rows = self.dense.view(n_folds * n_rows, arch.d_dense)
+
         # The periodic block keeps rows last, so that its elementwise work runs along long contiguous lines.
-        self._numbers = inputs.periodic.new_empty(k, arch.n_periodic, 1, n_rows)
-        self._angle, self._wave = inputs.periodic.new_empty(2, k, arch.n_periodic, arch.d_periodic, n_rows)
-        self._cosines = self._wave.to(like.dtype)
-        self._codes = inputs.codes.new_empty(k * n_rows, arch.n_embedded)
-        self._vectors = inputs.periodic.new_empty(k * n_rows * arch.n_embedded, arch.d_embedding)
-        self._embedded = self._vectors.to(like.dtype)
+        self._numbers = inputs.periodic.new_empty(n_folds, arch.n_periodic, 1, n_rows)  # times 2 pi
+        angles_and_cosines = inputs.periodic.new_empty(2, n_folds, arch.n_periodic, arch.d_periodic, n_rows)
+        self._angles = angles_and_cosines[0]
+        self._cosines_fp32 = angles_and_cosines[1]
+        self._cosines = self._cosines_fp32.to(like.dtype)  # in fp32, the same tensor
+
+        self._codes = inputs.codes.new_empty(n_folds * n_rows, arch.n_embedded)
+        self._vectors_fp32 = inputs.periodic.new_empty(n_folds * n_rows * arch.n_embedded, arch.d_embedding)
+        self._vectors = self._vectors_fp32.to(like.dtype)  # in fp32, the same tensor
+
         blocks = {
             "w0": self.dense,
             "w0.periodic": self._cosines.flatten(1, 2).mT,
-            "w0.embedded": self._embedded.view(k, n_rows, arch.n_embedded * arch.d_embedding),
+            "w0.embedded": self._vectors.view(n_folds, n_rows, arch.n_embedded * arch.d_embedding),
         }
-        self._blocks = [(name, blocks[name]) for name in arch.input_widths]
-        self._z = [like.new_empty(k, n_rows, d) for d in (*arch.widths, arch.d_out)]
+        self._input_blocks = {name: blocks[name] for name in arch.input_widths}  # each (K, B, its width)
+
+        hidden_z = [like.new_empty(n_folds, n_rows, width) for width in arch.widths]
+        self.output = like.new_empty(n_folds, n_rows, arch.d_out)
+        self._z = [*hidden_z, self.output]
         # ReLU's gradient can be read from its output, so it works in place and halves the memory traffic.
-        self.hidden = [z if arch.activation == "relu" else torch.empty_like(z) for z in self._z[:-1]]
-        self.output = self._z[-1]  # (K, B, d_out); `backward` expects the loss's gradient here
-        self._g = [*(torch.empty_like(z) for z in self._z[:-1]), self.output]
-        self._g_transposed = [g.mT for g in self._g]
+        self.hidden = hidden_z if arch.activation == "relu" else [torch.empty_like(z) for z in hidden_z]
+        self._z_grads = [*(torch.empty_like(z) for z in hidden_z), self.output]
+        self._z_grads_transposed = [grad.mT for grad in self._z_grads]
 
     def gather(self, rows: Tensor) -> None:
         """Load and embed `rows`, (K * B,) positions in the inputs."""
-        arch, w = self._arch, self._w
+        arch = self._arch
+        weights = self._weights
         torch.index_select(self._inputs.dense, 0, rows, out=self._dense_rows)
         if arch.n_periodic:
             numbers = self._inputs.periodic.index_select(0, rows).view(len(self.dense), -1, arch.n_periodic)
             torch.mul(numbers.mT.unsqueeze(2), 2 * math.pi, out=self._numbers)
-            torch.mul(w["frequency"], self._numbers, out=self._angle).add_(w["phase"])
-            self._cosines.copy_(torch.cos(self._angle, out=self._wave))
+            torch.mul(weights["frequency"], self._numbers, out=self._angles)
+            self._angles.add_(weights["phase"])
+            torch.cos(self._angles, out=self._cosines_fp32)
+            self._cosines.copy_(self._cosines_fp32)
         if arch.n_embedded:
             torch.index_select(self._inputs.codes, 0, rows, out=self._codes)
-            torch.index_select(w["table"].flatten(0, 1), 0, self._codes.view(-1), out=self._vectors)
-            self._embedded.copy_(self._vectors)
+            torch.index_select(weights["table"].flatten(0, 1), 0, self._codes.view(-1), out=self._vectors_fp32)
+            self._vectors.copy_(self._vectors_fp32)
 
     def forward(self, masks: Sequence[Tensor] = ()) -> Tensor:
-        """`masks` are the dropout masks, already scaled: for the first hidden layers."""
-        w, transposed, z = self._w, self._transposed, self._z
-        start = w["b0"]
-        for name, block in self._blocks:
-            start = torch.baddbmm(start, block, transposed[name], out=z[0])
-        for i, hidden in enumerate(self.hidden, 1):
-            self._activation.forward(z[i - 1], hidden)
-            if i <= len(masks):
-                hidden.mul_(masks[i - 1])
-            torch.baddbmm(w[f"b{i}"], hidden, transposed[f"w{i}"], out=z[i])
+        """Return the (K, B, d_out) output for the gathered rows.
+
+        `masks` are dropout masks, already scaled, for as many of the first hidden layers as have dropout.
+        """
+        weights = self._weights
+        transposed = self._weights_transposed
+        z = self._z
+        total = weights["b0"]
+        for name, block in self._input_blocks.items():
+            total = torch.baddbmm(total, block, transposed[name], out=z[0])
+        for layer, hidden in enumerate(self.hidden, start=1):
+            self._activation.forward(z[layer - 1], hidden)
+            if layer <= len(masks):
+                hidden.mul_(masks[layer - 1])
+            torch.baddbmm(weights[f"b{layer}"], hidden, transposed[f"w{layer}"], out=z[layer])
         return self.output
 
     def backward(self, gradients: Views, masks: Sequence[Tensor] = ()) -> None:
-        w, g, g_transposed = self._w, self._g, self._g_transposed
-        for i in range(len(self.hidden), 0, -1):
-            torch.bmm(g_transposed[i], self.hidden[i - 1], out=gradients[f"w{i}"])
-            torch.sum(g[i], 1, keepdim=True, out=gradients[f"b{i}"])
-            torch.bmm(g[i], w[f"w{i}"], out=g[i - 1])
-            if i <= len(masks):
-                g[i - 1].mul_(masks[i - 1])
-            self._activation.backward(g[i - 1], self._z[i - 1])
-        torch.sum(g[0], 1, keepdim=True, out=gradients["b0"])
-        for name, block in self._blocks:
-            torch.bmm(g_transposed[0], block, out=gradients[name])
+        """Write every parameter's gradient into `gradients`, given the loss's gradient in `output`."""
+        z_grads = self._z_grads
+        transposed = self._z_grads_transposed
+        for layer in range(len(self.hidden), 0, -1):
+            torch.bmm(transposed[layer], self.hidden[layer - 1], out=gradients[f"w{layer}"])
+            torch.sum(z_grads[layer], dim=1, keepdim=True, out=gradients[f"b{layer}"])
+            torch.bmm(z_grads[layer], self._weights[f"w{layer}"], out=z_grads[layer - 1])
+            if layer <= len(masks):
+                z_grads[layer - 1].mul_(masks[layer - 1])
+            self._activation.backward(z_grads[layer - 1], self._z[layer - 1])
+        torch.sum(z_grads[0], dim=1, keepdim=True, out=gradients["b0"])
+        for name, block in self._input_blocks.items():
+            torch.bmm(transposed[0], block, out=gradients[name])
         if self._arch.n_periodic:
-            torch.bmm(self._transposed["w0.periodic"], g_transposed[0], out=self._cosines.flatten(1, 2))
-            slope = self._angle.sin_().mul_(self._wave.copy_(self._cosines))
-            torch.sum(slope, 3, keepdim=True, out=gradients["phase"]).neg_()
-            torch.sum(slope.mul_(self._numbers), 3, keepdim=True, out=gradients["frequency"]).neg_()
+            self._backward_periodic(gradients)
         if self._arch.n_embedded:
-            torch.bmm(g[0], w["w0.embedded"], out=self._blocks[-1][1])
-            slots = self._codes.view(-1, 1).expand_as(self._vectors)
-            gradients["table"].zero_().flatten(0, 1).scatter_add_(0, slots, self._vectors.copy_(self._embedded))
+            self._backward_table(gradients)
+
+    def _backward_periodic(self, gradients: Views) -> None:
+        # The cosines are no longer needed, so their buffers take their gradient.
+        torch.bmm(self._weights_transposed["w0.periodic"], self._z_grads_transposed[0], out=self._cosines.flatten(1, 2))
+        cosine_grads = self._cosines_fp32.copy_(self._cosines)
+        # The derivative of cos is -sin. The sign is applied after the sums, where there are fewer numbers.
+        terms = self._angles.sin_().mul_(cosine_grads)
+        torch.sum(terms, dim=3, keepdim=True, out=gradients["phase"]).neg_()
+        terms.mul_(self._numbers)
+        torch.sum(terms, dim=3, keepdim=True, out=gradients["frequency"]).neg_()
+
+    def _backward_table(self, gradients: Views) -> None:
+        # The vectors are no longer needed, so their buffers take their gradient.
+        torch.bmm(self._z_grads[0], self._weights["w0.embedded"], out=self._input_blocks["w0.embedded"])
+        vector_grads = self._vectors_fp32.copy_(self._vectors)
+        table_rows = self._codes.view(-1, 1).expand_as(vector_grads)
+        table_grads = gradients["table"].zero_().flatten(0, 1)
+        table_grads.scatter_add_(0, table_rows, vector_grads)

@@ -14,18 +14,23 @@ from trainers.mlp.step import Step
 
 Run = Callable[[], None]
 Capture = Callable[[Run], Run]  # records a call without carrying it out
-Stepper = Callable[[Tensor, float], None]
+Stepper = Callable[[Tensor, float], None]  # takes a batch's rows and the learning rate
+MakeStep = Callable[[bool], Step]  # takes `fixed`, and builds the same new step every time
 
 _N_EAGER = 2  # steps before the capture, in which the libraries set up their workspaces
-_N_CHECKED = 6
-_CAPTURES_PER_CLEANUP = devices.TRIALS_PER_GPU  # a cleanup stalls every trial on the card, so once for each set of them
+_N_CHECKED = 6  # steps over which replay is compared with eager
+_CHECK_RATE = 1e-3  # the first one's learning rate
+# Sums by atomic adds differ in their last bits, and Adam magnifies that for the tiniest gradients.
+_CHECK_TOLERANCE = 0.02
+_CAPTURES_PER_CLEANUP = devices.TRIALS_PER_GPU  # a cleanup stalls every trial on the GPU, so once for each set of them
+
 _capturing = threading.Lock()
 _capture_numbers = itertools.count(1)
 
 
 @torch.inference_mode()  # CUDA's generator keeps tensors from one capture to the next, so all must share one mode
 def cuda_graph(run: Run) -> Run:
-    """Capture `run` on the current stream. `torch.cuda.graph` would synchronise the card under the other trials."""
+    """Capture `run` on the current stream. `torch.cuda.graph` would synchronise the GPU under the other trials."""
     graph = torch.cuda.CUDAGraph()
     with _capturing:
         if next(_capture_numbers) % _CAPTURES_PER_CLEANUP == 0:
@@ -60,6 +65,7 @@ class Replay:
         self._run = self._eager
 
     def __call__(self, rows: Tensor, rate: float) -> None:
+        """Take one step: eagerly the first few times, and then by replaying it."""
         self._rows.copy_(rows)
         self._rate.fill_(rate)
         if self._n_calls == _N_EAGER and self._capture:
@@ -71,7 +77,7 @@ class Replay:
 class _CheckedCapture:
     """A capture for one kind of step, given up for good once it fails or disagrees with the eager step.
 
-    PyTorch never frees the memory pool of a failed capture, so trying again in each trial would fill the card.
+    PyTorch never frees the memory pool of a failed capture, so trying again in each trial would fill the GPU.
     """
 
     def __init__(self, capture: Capture) -> None:
@@ -94,15 +100,14 @@ class _CheckedCapture:
                 self._give_up(f"the step could not be captured ({first_line})")
                 return run
 
-    def check_once(self, make: Callable[[bool], Step], batches: Sequence[Tensor]) -> None:
+    def check_once(self, make_step: MakeStep, batches: Sequence[Tensor]) -> None:
         """Compare a few replayed steps with eager ones, unless that has been done."""
         with self._lock:
             if self._checked:
                 return
-            eager = _weight_change(make(True), batches, None)
-            replayed = _weight_change(make(True), batches, self)
-            # Sums by atomic adds differ in their last bits, and Adam magnifies that for the tiniest gradients.
-            agrees = bool((eager - replayed).norm() <= 0.02 * eager.norm())
+            eager = _weight_change(make_step(True), batches, capture=None)
+            replayed = _weight_change(make_step(True), batches, capture=self)
+            agrees = bool((eager - replayed).norm() <= _CHECK_TOLERANCE * eager.norm())
             if self._works and not agrees:
                 self._give_up("the replayed step does not match the eager one")
             self._checked = True
@@ -120,20 +125,21 @@ def _weight_change(step: Step, batches: Sequence[Tensor], capture: Capture | Non
     start = step.weights.flat.clone()
     replay = Replay(step, batches[0], capture)
     for i in range(_N_CHECKED):
-        replay(batches[i % len(batches)], 1e-3 * (i + 1))
+        rate = _CHECK_RATE * (i + 1)  # it varies, so that a rate frozen into the graph would show
+        replay(batches[i % len(batches)], rate)
     return step.weights.flat - start
 
 
-def stepper(make: Callable[[bool], Step], batches: Sequence[Tensor], kind: Hashable) -> tuple[Step, Stepper]:
+def stepper(make_step: MakeStep, batches: Sequence[Tensor], kind: Hashable) -> tuple[Step, Stepper]:
     """Return a new step, and the fastest way to call it that works.
 
-    `make(fixed)` always builds the same step. Replay is compared with eager once for each `kind` in a process.
+    Replay is compared with eager once for each `kind` in a process.
     """
     device = batches[0].device
     if device.type not in CAPTURES:
-        step = make(False)
+        step = make_step(False)
         return step, step
     capture = _checked_captures.setdefault((device, kind), _CheckedCapture(CAPTURES[device.type]))
-    capture.check_once(make, batches)
-    step = make(True)
+    capture.check_once(make_step, batches)
+    step = make_step(True)
     return step, Replay(step, batches[0], capture)

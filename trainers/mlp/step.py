@@ -9,49 +9,61 @@ from torch import Tensor
 
 from trainers.contract import Objective
 from trainers.mlp.network import Architecture, Buffer, Inputs, Pass
-from trainers.mlp.optimizer import Optimizer
+from trainers.mlp.optimizer import make_optimizer
 from trainers.space import Params
 
 _N_WINDOWS = 509  # a prime, so that any jump visits them all
+_WINDOW_STRIDE = 67  # a prime, so that a unit meets different numbers in each window
+
+Fill = Callable[[Tensor], Tensor]  # fills a tensor with random numbers in place, and returns it
 
 
 class Pool:
     """Random tensors as overlapping windows on numbers drawn once: a fresh draw costs more than the step."""
 
-    def __init__(self, like: Tensor, fill: Callable[[Tensor], Tensor], chooser: random.Random) -> None:
-        stride = 67  # a prime, so that a unit meets different numbers in each window
-        numbers = fill(like.new_empty(like.numel() + stride * _N_WINDOWS, dtype=torch.float32)).to(like.dtype)
-        self._all = numbers.as_strided((_N_WINDOWS, *like.shape), (stride, *like.stride()))
-        self._windows, self._choose = self._all.unbind(), chooser.choice
+    def __init__(self, like: Tensor, fill: Fill, rng: random.Random) -> None:
+        n_numbers = like.numel() + _WINDOW_STRIDE * _N_WINDOWS
+        numbers = fill(like.new_empty(n_numbers, dtype=torch.float32)).to(like.dtype)
+        self._stacked_windows = numbers.as_strided((_N_WINDOWS, *like.shape), (_WINDOW_STRIDE, *like.stride()))
+        self._windows = self._stacked_windows.unbind()
+        self._rng = rng
 
     def draw(self) -> Tensor:
-        return self._choose(self._windows)
+        """Return a random tensor with the shape of `like`. It must not be changed."""
+        return self._rng.choice(self._windows)
 
 
 class FixedPool(Pool):
-    """Moves through the windows on the device, and copies each into one buffer, so that a graph can replay it."""
+    """A pool that a graph can replay: it moves through the windows on the device, and copies each into one buffer."""
 
-    def __init__(self, like: Tensor, fill: Callable[[Tensor], Tensor], chooser: random.Random) -> None:
-        super().__init__(like, fill, chooser)
-        self._at = torch.zeros(1, dtype=torch.int64, device=like.device)
-        self._jump, self._drawn = chooser.randrange(1, _N_WINDOWS), like.new_empty(1, *like.shape)
+    def __init__(self, like: Tensor, fill: Fill, rng: random.Random) -> None:
+        super().__init__(like, fill, rng)
+        self._position = torch.zeros(1, dtype=torch.int64, device=like.device)
+        self._jump = rng.randrange(1, _N_WINDOWS)
+        self._drawn = like.new_empty(1, *like.shape)
 
     def draw(self) -> Tensor:
-        return torch.index_select(self._all, 0, self._at.add_(self._jump).remainder_(_N_WINDOWS), out=self._drawn)[0]
+        """Return the next window, in a buffer that the following draw overwrites."""
+        self._position.add_(self._jump).remainder_(_N_WINDOWS)
+        torch.index_select(self._stacked_windows, 0, self._position, out=self._drawn)
+        return self._drawn[0]
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Each tensor has K * n_rows rows, in the inputs' order."""
+    """The table as the network trains on it. Each tensor has K * n_rows rows, in the inputs' order."""
 
     inputs: Inputs
-    targets: Tensor  # (.., 1): standardised numbers, 0 and 1, or class indices
-    weights: Tensor | None  # (.., 1)
+    targets: Tensor  # (K * n_rows, 1): standardised numbers, 0 and 1, or class indices
+    weights: Tensor | None  # (K * n_rows, 1)
     objective: Objective
 
 
 class Step:
-    """With `fixed`, and the rate as a tensor, every call runs the same kernels on the same buffers."""
+    """Trains every fold on one batch of its rows each time it is called.
+
+    With `fixed`, and the rate as a tensor, every call runs the same kernels on the same buffers, as `replay` needs.
+    """
 
     def __init__(
         self,
@@ -63,32 +75,49 @@ class Step:
         *,
         fixed: bool = False,
     ) -> None:
-        inputs, targets, objective = examples.inputs, examples.targets, examples.objective
-        like, n_rows = weights.views["b0"], params["batch_size"]
-        self.weights, self._examples, self._l1 = weights, examples, params["l1"]
-        self._gradients = Buffer(arch, len(like), like.dtype, like.device)
-        self._optimizer = Optimizer(params["optimizer"], arch, weights, self._gradients, params["weight_decay"])
-        self._pass = Pass(arch, weights, inputs, n_rows)
-        self._output = self._pass.output.flatten(0, 1)
-        self._error = self._output.float()  # the same buffer in fp32
-        self._y = targets.new_empty(len(self._output), 1)
-        self._minus_ones = -torch.ones_like(self._y, dtype=torch.float32)
-        self._scale = torch.tensor((2 if objective == "squared" else 1) / n_rows, device=like.device)
-        self._matrices = [(self._gradients.exact[n], w) for n, w in weights.exact.items() if n.startswith("w")]
+        like = weights.views["b0"]  # new buffers take its device and its working precision
+        n_folds = len(like)
+        batch_size = params["batch_size"]
+        self.weights = weights
+        self._examples = examples
+        self._gradients = Buffer(arch, n_folds, like.dtype, like.device)
+        self._optimizer = make_optimizer(params["optimizer"], arch, weights, self._gradients, params["weight_decay"])
+        self._pass = Pass(arch, weights, examples.inputs, batch_size)
 
-        chooser, keep, noise = random.Random(generator.initial_seed()), 1 - params["dropout"], params["input_noise"]
+        self._output = self._pass.output.flatten(0, 1)  # (K * B, d_out)
+        self._output_fp32 = self._output.float()  # in fp32, the same tensor
+        self._targets = examples.targets.new_empty(len(self._output), 1)
+        self._minus_ones = -torch.ones_like(self._targets, dtype=torch.float32)
+        factor = 2 if examples.objective == "squared" else 1  # the derivative of a square
+        self._loss_scale = torch.tensor(factor / batch_size, device=like.device)
+
+        self._l1 = params["l1"]
+        matrices = [name for name in weights.exact if name.startswith("w")]  # biases and embeddings have no L1
+        self._penalised = [(weights.exact[name], self._gradients.exact[name]) for name in matrices]
+        self.masks, self.noise = self._make_pools(params, generator, FixedPool if fixed else Pool)
+
+    def _make_pools(
+        self, params: Params, generator: torch.Generator, pool_class: type[Pool]
+    ) -> tuple[list[Pool], Pool | None]:
+        """Return a pool of masks for each layer that has dropout, and the pool of input noise if there is any."""
+        rng = random.Random(generator.initial_seed())
+        keep = 1 - params["dropout"]
 
         def fill_mask(numbers: Tensor) -> Tensor:
             return numbers.bernoulli_(keep, generator=generator).div_(keep)
 
         def fill_noise(numbers: Tensor) -> Tensor:
-            return numbers.normal_(0, noise, generator=generator)
+            return numbers.normal_(0, params["input_noise"], generator=generator)
 
-        pool, dropped = FixedPool if fixed else Pool, self._pass.hidden[: params["dropout_layers"] or None]
-        self.masks = [pool(hidden, fill_mask, chooser) for hidden in dropped if keep < 1]
-        self.noise = pool(self._pass.dense, fill_noise, chooser) if noise else None
+        masks = []
+        if keep < 1:
+            n_layers = params["dropout_layers"] or len(self._pass.hidden)
+            masks = [pool_class(hidden, fill_mask, rng) for hidden in self._pass.hidden[:n_layers]]
+        noise = pool_class(self._pass.dense, fill_noise, rng) if params["input_noise"] else None
+        return masks, noise
 
     def __call__(self, rows: Tensor, rate: float | Tensor) -> None:
+        """Update the weights on `rows`, (K * B,) positions in the inputs, at this learning rate."""
         masks = [pool.draw() for pool in self.masks]
         self._pass.gather(rows)
         if self.noise:
@@ -96,27 +125,28 @@ class Step:
         self._pass.forward(masks)
         self._differentiate_loss(rows)
         self._pass.backward(self._gradients.views, masks)
-        self._gradients.widen()
+        self._gradients.update_exact()
         if self._l1:
-            for gradient, weight in self._matrices:
+            for weight, gradient in self._penalised:
                 gradient.add_(weight.sign(), alpha=self._l1)
         self._optimizer.step(rate)
-        self.weights.round_down()
+        self.weights.update_views()
 
     def _differentiate_loss(self, rows: Tensor) -> None:
         """Replace the output by the gradient of each fold's mean loss."""
         examples = self._examples
-        y, error = torch.index_select(examples.targets, 0, rows, out=self._y), self._error
-        if error is not self._output:
-            error.copy_(self._output)
+        targets = torch.index_select(examples.targets, 0, rows, out=self._targets)
+        output = self._output_fp32
+        if output is not self._output:
+            output.copy_(self._output)
         if examples.objective == "squared":
-            error.sub_(y)
+            error = output.sub_(targets)
         elif examples.objective == "absolute":
-            error.sub_(y).sign_()
-        elif error.shape[1] == 1:
-            error.sigmoid_().sub_(y)
-        else:
-            error = error.softmax(1).scatter_add_(1, y, self._minus_ones)
+            error = output.sub_(targets).sign_()
+        elif output.shape[1] == 1:  # two classes
+            error = output.sigmoid_().sub_(targets)
+        else:  # the probabilities less the one-hot labels
+            error = output.softmax(1).scatter_add_(1, targets, self._minus_ones)
         if examples.weights is not None:
             error.mul_(examples.weights.index_select(0, rows))
-        torch.mul(error, self._scale, out=self._output)
+        torch.mul(error, self._loss_scale, out=self._output)
