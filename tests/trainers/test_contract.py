@@ -13,7 +13,7 @@ from tests.helpers import ROOT, make_problem, train
 from trainers import FAMILIES, find_family, pipeline
 from trainers.contract import FitContext, PrunedError, Shape
 from trainers.selection import Candidates
-from trainers.space import Range
+from trainers.space import Range, grid_values
 
 QUICK = {
     "lightgbm": {"n_estimators": 40, "min_data_in_leaf": 5, "bagging_fraction": 0.8},
@@ -25,6 +25,7 @@ QUICK = {
     "forest": {"n_estimators": 10, "min_samples_leaf": 4, "max_features": 0.5},
     "gbdt": {"n_estimators": 30, "subsample": 0.8},
     "estimator:sklearn.ensemble.RandomForestRegressor": {"n_estimators": 10, "min_samples_leaf": 4},
+    "estimator:sklearn.ensemble.RandomForestClassifier": {"n_estimators": 10, "min_samples_leaf": 4},
     "trainer:own_net.Net": {"width": 32, "epochs": 15, "learning_rate": 0.01},
 }  # fmt: skip
 TASKS = ["regression", "binary", "multiclass"]
@@ -35,10 +36,7 @@ ESTIMATOR = "estimator:sklearn.ensemble.RandomForestRegressor"
 def model(request, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "sweeps")
     classes = request.node.callspec.params.get("task", "regression") != "regression"
-    QUICK.setdefault(
-        key := request.param.replace("Regressor", "Classifier") if classes else request.param, QUICK[ESTIMATOR]
-    )
-    return key
+    return request.param.replace("Regressor", "Classifier") if classes else request.param
 
 
 def with_stats(model):
@@ -52,13 +50,14 @@ def fit(model, problem, folder, **options):
 @pytest.mark.parametrize("task", TASKS)
 def test_it_beats_a_constant_and_its_checkpoint_is_the_mean_of_its_best_fold_models(model, task, tmp_path):
     problem = make_problem(tmp_path, task, validation__folds=3)
-    training = fit(model, problem, tmp_path / "all")
+    context = fit(model, problem, tmp_path / "all")
     constant = np.tile(np.bincount(problem.y) / 300, (300, 1)) if problem.n_classes else np.full(300, problem.y.mean())
-    assert np.mean([monitor.best_loss for monitor in training.monitors]) < 0.7 * problem.loss(problem.y, constant)
+    assert np.mean([monitor.best_loss for monitor in context.monitors]) < 0.7 * problem.loss(problem.y, constant)
     each = []
-    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
-        (alone := tmp_path / f"fold{k}").mkdir()
-        for file in training.folder.iterdir():
+    for k, (fold, monitor) in enumerate(zip(problem.folds, context.monitors, strict=True)):
+        alone = tmp_path / f"fold{k}"
+        alone.mkdir()
+        for file in context.folder.iterdir():
             if not file.name.startswith("fold") or file.stem == f"fold{k}":
                 (alone / file.name.replace(f"fold{k}", "fold0")).write_bytes(file.read_bytes())
         each.append(find_family(model).load(alone)(problem.x))
@@ -66,9 +65,9 @@ def test_it_beats_a_constant_and_its_checkpoint_is_the_mean_of_its_best_fold_mod
         assert monitor.best_loss == min(monitor.valid_curve.values())
         assert monitor.train_curve
     np.testing.assert_allclose(
-        find_family(model).load(training.folder)(problem.x), np.mean(each, 0), rtol=1e-4, atol=1e-5
+        find_family(model).load(context.folder)(problem.x), np.mean(each, 0), rtol=1e-4, atol=1e-5
     )
-    assert {file.suffix for file in training.folder.iterdir()} <= {".safetensors", ".json", ".txt", ".ubj", ".skops"}
+    assert {file.suffix for file in context.folder.iterdir()} <= {".safetensors", ".json", ".txt", ".ubj", ".skops"}
 
 
 def test_the_same_seed_gives_the_same_result(model, tmp_path):
@@ -92,8 +91,11 @@ def test_missing_unseen_and_huge_values_work_and_a_row_predicts_the_same_alone(m
 def test_validation_rows_never_influence_their_folds_training(model, task, tmp_path):
     """Fold 0's validation rows get other features and targets. Its training curve must not move at all."""
     problem = make_problem(tmp_path, task, validation__folds=3)
-    valid, x, y = problem.folds[0].valid, problem.x.copy(), problem.y.copy()
-    x[valid, :2], x[valid, 2:] = x[valid, :2] * 50 + 7, x[valid[::-1], 2:]
+    valid = problem.folds[0].valid
+    x = problem.x.copy()
+    y = problem.y.copy()
+    x[valid, :2] = x[valid, :2] * 50 + 7
+    x[valid, 2:] = x[valid[::-1], 2:]
     y[valid] = (y[valid] + 1) % problem.n_classes if problem.n_classes else y[valid] * 9
     params = with_stats(model) | ({"early_stopping_rounds": 99} if model in ("lightgbm", "xgboost", "gbdt") else {})
     before = train(model, problem, tmp_path / "a", params).monitors
@@ -107,9 +109,9 @@ def test_a_deadline_shrinks_it_and_still_leaves_a_model(model, tmp_path):
     endless = {"epochs": 10**7, "n_estimators": 10**7, "early_stopping_rounds": 10**7}
     params = {name: value for name, value in endless.items() if name in {*QUICK[model], *find_family(model).params}}
     whole = model in ("tree", ESTIMATOR)  # these cannot stop part of the way
-    training = train(model, problem, tmp_path / "m", {} if whole else params, deadline=time.time())
-    assert training.shrunk != whole
-    assert find_family(model).load(training.folder)(problem.x).shape == ((300, 2) if problem.n_classes else (300,))
+    context = train(model, problem, tmp_path / "m", {} if whole else params, deadline=time.time())
+    assert context.shrunk != whole
+    assert find_family(model).load(context.folder)(problem.x).shape == ((300, 2) if problem.n_classes else (300,))
 
 
 def test_pruning_stops_it_at_the_next_stage(model, tmp_path):
@@ -127,15 +129,10 @@ def test_pruning_stops_it_at_the_next_stage(model, tmp_path):
 @pytest.mark.parametrize("model", FAMILIES)
 @pytest.mark.parametrize("n_rows", [8, 500, 50_000, 5_000_000])
 def test_its_space_and_first_configurations_use_declared_parameters(model, n_rows, tmp_path):
-    family, shape = find_family(model), Shape(n_rows, 5, 0, make_problem(tmp_path).features)
+    family = find_family(model)
+    shape = Shape(n_rows, n_folds=5, n_classes=0, features=make_problem(tmp_path).features)
     for name, domain in family.space(shape).items():
-        ends = (
-            (domain.low, domain.high)
-            if isinstance(domain, Range)
-            else domain
-            if isinstance(domain, tuple)
-            else [domain]
-        )
+        ends = (domain.low, domain.high) if isinstance(domain, Range) else grid_values(domain)
         assert [type(family.params[name].check(value)) for value in ends] == [type(value) for value in ends]
     assert all(set(start) <= set(family.params) for start in family.portfolio(shape))
 
@@ -149,8 +146,8 @@ def test_importing_trainers_loads_no_heavy_library():
 @pytest.mark.parametrize("columns", [["shop"], ["a"]])
 def test_one_column_of_either_kind_is_enough(model, columns, tmp_path):
     problem = make_problem(tmp_path, validation__folds=2, data__features=columns)
-    training = train(model, problem, tmp_path / "m", QUICK[model])
-    assert np.isfinite(find_family(model).load(training.folder)(problem.x)).all()
+    context = train(model, problem, tmp_path / "m", QUICK[model])
+    assert np.isfinite(find_family(model).load(context.folder)(problem.x)).all()
 
 
 def test_weights_decide_which_rows_it_learns_from(model, tmp_path):
@@ -161,12 +158,12 @@ def test_weights_decide_which_rows_it_learns_from(model, tmp_path):
 
 
 def through_pipeline(model, problem, folder, params=None, **options):
-    """Train as a trial does, and return the training."""
+    """Train as a trial does, and return the context."""
     folder.mkdir()
     defaults = {name: param.default for name, param in find_family(model).params.items()}
-    training = FitContext(problem, defaults | with_stats(model) | (params or {}), folder, **options)
-    pipeline.fit(model, training, Candidates())
-    return training
+    context = FitContext(problem, defaults | with_stats(model) | (params or {}), folder, **options)
+    pipeline.fit(model, context, Candidates())
+    return context
 
 
 @pytest.mark.parametrize(("metric", "logged"), [("rmse", False), ("mae", False), ("rmse", True)])
@@ -178,10 +175,10 @@ def test_the_targets_unit_makes_no_difference(model, metric, logged, tmp_path):
     errors = []
     for i, (shift, factor) in enumerate(groups):
         changed = replace(problem, y=shift + factor * problem.y)
-        training = through_pipeline(model, changed, tmp_path / str(i), {"log_target": logged})
+        context = through_pipeline(model, changed, tmp_path / str(i), {"log_target": logged})
         valid = problem.folds[0].valid
-        delivered = pipeline.load(training.folder)(problem.x[valid])
-        errors += [training.monitors[0].best_loss / factor, Scorer(metric).score(changed.y[valid], delivered) / factor]
+        delivered = pipeline.load(context.folder)(problem.x[valid])
+        errors += [context.monitors[0].best_loss / factor, Scorer(metric).score(changed.y[valid], delivered) / factor]
     assert errors[0] < 0.6 * problem.y.std()
     assert errors == pytest.approx([errors[0]] * len(errors), rel=0.02)
 
@@ -207,9 +204,9 @@ def test_far_from_the_training_rows_predictions_are_bounded_as_in_validation(mod
     params = {"log_target": logged}
     if model in ("mlp", "linear"):
         params["scaling"] = "standard"
-    training = through_pipeline(model, replace(problem, x=x, y=y), tmp_path / "m", params)
-    delivered = pipeline.load(training.folder)(x[fold.valid])
-    np.testing.assert_allclose(delivered, training.monitors[0].predictions, rtol=1e-4)
+    context = through_pipeline(model, replace(problem, x=x, y=y), tmp_path / "m", params)
+    delivered = pipeline.load(context.folder)(x[fold.valid])
+    np.testing.assert_allclose(delivered, context.monitors[0].predictions, rtol=1e-4)
     low = y[fold.train].min()
     high = y[fold.train].max()
     if model != "linear":
@@ -226,8 +223,8 @@ def test_a_refit_takes_the_steps_that_it_is_given_whatever_the_loss_says(model, 
     valid = problem.folds[0].valid
     y = problem.y.copy()
     y[valid] = 100 - y[valid]  # every step makes these rows' loss worse
-    training = through_pipeline(model, replace(problem, y=y), tmp_path / "m", refit_steps=7)
-    (monitor,) = training.monitors
+    context = through_pipeline(model, replace(problem, y=y), tmp_path / "m", refit_steps=7)
+    (monitor,) = context.monitors
     if find_family(model).stops_early:
         assert monitor.best_step == max(monitor.valid_curve) == 7
-    np.testing.assert_allclose(pipeline.load(training.folder)(problem.x[valid]), monitor.predictions, rtol=1e-4)
+    np.testing.assert_allclose(pipeline.load(context.folder)(problem.x[valid]), monitor.predictions, rtol=1e-4)

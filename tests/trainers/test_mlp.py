@@ -11,6 +11,7 @@ import torch
 from benchmarks.oracle import follow
 from hpo.tabular.metrics import Scorer
 from tests.helpers import make_problem, prepared, train
+from trainers import checkpoint
 from trainers.contract import PrunedError
 from trainers.mlp import FAMILY, PARAMS
 from trainers.mlp import train as loop
@@ -71,18 +72,19 @@ def test_dropout_drops_its_share_of_every_unit_and_keeps_the_mean(fixed, tmp_pat
 
 
 def test_averaging_is_the_running_average_of_the_weights(tmp_path, monkeypatch):
-    seen, step = [], Step.__call__
+    seen = []
+    step = Step.__call__
 
     def watched(self, rows, rate):
         step(self, rows, rate)
         seen.append(self.weights.exact["w1"][0].clone())
 
     monkeypatch.setattr(Step, "__call__", watched)
-    training = train("mlp", make_problem(tmp_path), tmp_path / "m", {"epochs": 1, "batch_size": 8, "averaging": 0.5})
+    context = train("mlp", make_problem(tmp_path), tmp_path / "m", {"epochs": 1, "batch_size": 8, "averaging": 0.5})
     expected = seen[0]
     for i in range(4, len(seen), 4):
         expected = expected + (seen[i] - expected) * 4 / (4 + 0.5 * i)
-    saved = loop.model.checkpoint.load_folds(training.folder)[0]["w1"]
+    saved = checkpoint.load_folds(context.folder)[0]["w1"]
     np.testing.assert_allclose(saved, expected, atol=1e-6)
     assert not np.allclose(saved, seen[-1], atol=1e-5)
 
@@ -115,7 +117,8 @@ def test_weights_and_dropout_on_some_layers_follow_torch(task, tmp_path):
 
 def test_the_first_configuration_does_not_underfit_many_classes_on_a_small_table(tmp_path):
     rng = np.random.default_rng(0)
-    centres, y = rng.normal(size=(26, 3, 8)), rng.integers(26, size=1500)
+    centres = rng.normal(size=(26, 3, 8))
+    y = rng.integers(26, size=1500)
     frame = pd.DataFrame(centres[y, rng.integers(3, size=len(y))] + 0.3 * rng.normal(size=(len(y), 8))).add_prefix("x")
     found = prepared(tmp_path, frame.assign(y=[f"c{label}" for label in y]), validation__method="split")
     problem = found.table.problem(found.shape, Scorer("log_loss"))

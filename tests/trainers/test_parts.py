@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import lightgbm
 import numpy as np
 import pytest
@@ -29,7 +31,8 @@ def test_target_statistics_of_noise_say_nothing_about_a_rows_own_target():
 
 def test_target_statistics_find_a_real_effect_and_ignore_unseen_levels():
     rng = np.random.default_rng(0)
-    codes, effect = rng.integers(100, size=4000), rng.normal(size=100)
+    codes = rng.integers(100, size=4000)
+    effect = rng.normal(size=100)
     problem = coded_problem(codes, effect[codes] + rng.normal(size=4000))
     state, values = target_stats.fit(problem, 0)
     assert np.corrcoef(values[1::2, 1], effect[codes][1::2])[0, 1] > 0.9
@@ -52,12 +55,13 @@ def test_crossfit_predictions_do_not_flatter_though_the_best_step_does():
 
 @pytest.mark.parametrize("model", ["lightgbm", "xgboost"])
 def test_bins_are_built_once_per_fold_and_again_when_max_bin_changes(model, tmp_path, monkeypatch):
-    built, build = [], boosting.fold_inputs
-    monkeypatch.setattr(boosting, "fold_inputs", lambda *arguments: built.append(1) or build(*arguments))
-    problem, quick = make_problem(tmp_path), {"n_estimators": 10}
+    fold_inputs = Mock(wraps=boosting.fold_inputs)
+    monkeypatch.setattr(boosting, "fold_inputs", fold_inputs)
+    problem = make_problem(tmp_path)
+    quick = {"n_estimators": 10}
     train(model, problem, tmp_path / "a", quick)
     train(model, problem, tmp_path / "b", quick | {"learning_rate": 0.2})
-    assert len(built) == 5
+    assert fold_inputs.call_count == 5
     reused = train(model, problem, tmp_path / "c", quick | {"max_bin": 4})
     fresh = train(model, make_problem(tmp_path), tmp_path / "d", quick | {"max_bin": 4})
     assert np.array_equal(reused.monitors[0].predictions, fresh.monitors[0].predictions)

@@ -23,9 +23,9 @@ def wide(folder, n=200, signal=1.0, classes=False, **flags):
 
 def fit(model, problem, candidates, folder, **params):
     folder.mkdir()
-    training = FitContext(problem, {name: p.default for name, p in FAMILIES[model].params.items()} | params, folder)
-    pipeline.fit(model, training, candidates)
-    return training
+    context = FitContext(problem, {name: p.default for name, p in FAMILIES[model].params.items()} | params, folder)
+    pipeline.fit(model, context, candidates)
+    return context
 
 
 @pytest.mark.parametrize("classes", [False, True])
@@ -45,7 +45,8 @@ def test_the_top_numbers_are_those_of_pandas_and_kept_columns_come_on_top(tmp_pa
 @pytest.mark.parametrize("method", METHODS)
 def test_validation_rows_have_no_say_in_their_folds_columns(method, tmp_path):
     problem, candidates = wide(tmp_path, signal=0)
-    y, valid = problem.y.copy(), problem.folds[0].valid
+    y = problem.y.copy()
+    valid = problem.folds[0].valid
     y[valid] = problem.x[valid, 33] * 100
     chosen = [[selection.choose(p, k, candidates, method, 4) for k in (0, 1)] for p in (problem, replace(problem, y=y))]
     assert chosen[0][0] == chosen[1][0]
@@ -55,9 +56,9 @@ def test_validation_rows_have_no_say_in_their_folds_columns(method, tmp_path):
 @pytest.mark.parametrize("model", ["linear", "mlp", "lightgbm"])
 def test_a_checkpoint_applies_each_folds_columns_and_undoes_the_log(model, tmp_path):
     problem, candidates = wide(tmp_path)
-    training = fit(model, problem, candidates, tmp_path / "m", log_target=True, select_by="correlation", select_top=5)
-    for k, (fold, monitor) in enumerate(zip(problem.folds, training.monitors, strict=True)):
-        with pipeline.one_fold(training.folder, k) as alone:
+    context = fit(model, problem, candidates, tmp_path / "m", log_target=True, select_by="correlation", select_top=5)
+    for k, (fold, monitor) in enumerate(zip(problem.folds, context.monitors, strict=True)):
+        with pipeline.one_fold(context.folder, k) as alone:
             np.testing.assert_allclose(pipeline.load(alone)(problem.x[fold.valid]), monitor.predictions, rtol=2e-2)
         assert (
             monitor.best_loss

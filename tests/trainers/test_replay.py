@@ -26,8 +26,8 @@ def device(request, monkeypatch):
     return request.param
 
 
-def losses(training):
-    return [monitor.best_loss for monitor in training.monitors]
+def losses(context):
+    return [monitor.best_loss for monitor in context.monitors]
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
@@ -41,9 +41,11 @@ def test_replayed_steps_follow_torch_as_rows_rate_and_masks_change(device, optim
 
 
 def test_the_recording_would_notice_a_number_frozen_into_the_step_or_a_value_read_back():
-    total, numbers = torch.zeros(1), iter([1, 10, 100])
+    total = torch.zeros(1)
+    numbers = iter([1, 10, 100])
     recorded = Recording(lambda: total.add_(next(numbers)))
-    recorded(), recorded()
+    recorded()
+    recorded()
     assert total.item() == 2
     with pytest.raises(RuntimeError, match="reads a value back"):
         Recording(total.item)
@@ -56,13 +58,13 @@ def test_trials_in_threads_match_trials_alone_and_predict_the_same_on_the_cpu(de
     mix = [QUICK | {"optimizer": o, "depth": d, "precision": precision} for o in ("adamw", "muon") for d in (1, 3)]
     with ThreadPoolExecutor(4) as pool:
         crowd = list(pool.map(lambda i: train("mlp", problem, tmp_path / f"c{i}", mix[i], device=device), range(4)))
-    for i, training in enumerate(crowd):
+    for i, context in enumerate(crowd):
         alone = train("mlp", problem, tmp_path / f"a{i}", mix[i], device=device)
-        assert losses(training) == pytest.approx(losses(alone), rel=0 if device == "cpu" else 0.05)
-        on_cpu = FAMILIES["mlp"].load(training.folder)(problem.x[problem.folds[0].valid])
-        np.testing.assert_allclose(on_cpu, training.monitors[0].predictions, rtol=1e-4 if precision == "fp32" else 0.02)
-        assert training.device == device
-        assert (training.peak_bytes is None) == (device == "cpu")
+        assert losses(context) == pytest.approx(losses(alone), rel=0 if device == "cpu" else 0.05)
+        on_cpu = FAMILIES["mlp"].load(context.folder)(problem.x[problem.folds[0].valid])
+        np.testing.assert_allclose(on_cpu, context.monitors[0].predictions, rtol=1e-4 if precision == "fp32" else 0.02)
+        assert context.device == device
+        assert (context.peak_bytes is None) == (device == "cpu")
 
 
 def refuse(run):
@@ -168,10 +170,10 @@ def test_xgboost_leaves_a_small_table_on_the_cpu_and_says_so(tmp_path):
 def test_xgboost_trained_on_the_card_predicts_the_same_on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(xgboost, "_gains_from_gpu", lambda *_: True)
     problem = make_problem(tmp_path, validation__method="split")
-    training = train("xgboost", problem, tmp_path / "m", {"n_estimators": 30}, device="cuda:0")
-    on_cpu = FAMILIES["xgboost"].load(training.folder)(problem.x[problem.folds[0].valid])
-    np.testing.assert_allclose(on_cpu, training.monitors[0].predictions, rtol=1e-4)
-    assert training.device == "cuda:0"
+    context = train("xgboost", problem, tmp_path / "m", {"n_estimators": 30}, device="cuda:0")
+    on_cpu = FAMILIES["xgboost"].load(context.folder)(problem.x[problem.folds[0].valid])
+    np.testing.assert_allclose(on_cpu, context.monitors[0].predictions, rtol=1e-4)
+    assert context.device == "cuda:0"
 
 
 @needs_card

@@ -107,13 +107,13 @@ def test_each_fold_keeps_its_own_scale_among_many_folds(tmp_path):
     params = {name: param.default for name, param in find_family("linear").params.items()}
     folder = tmp_path / "m"
     folder.mkdir()
-    training = FitContext(problem, params | {"select_by": "none", "select_top": 1}, folder)
-    pipeline.fit("linear", training, Candidates(kept=(0, 1)))
+    context = FitContext(problem, params | {"select_by": "none", "select_top": 1}, folder)
+    pipeline.fit("linear", context, Candidates(kept=(0, 1)))
     each = []
     for k, fold in enumerate(problem.folds):
         with pipeline.one_fold(folder, k) as alone:
             each.append(pipeline.load(alone)(problem.x))
-        np.testing.assert_allclose(each[k][fold.valid], training.monitors[k].predictions)
+        np.testing.assert_allclose(each[k][fold.valid], context.monitors[k].predictions)
     np.testing.assert_allclose(pipeline.load(folder)(problem.x), np.mean(each, 0))
     pipeline.keep_folds(folder, [3, 11])
     np.testing.assert_allclose(pipeline.load(folder)(problem.x), (each[3] + each[11]) / 2)
