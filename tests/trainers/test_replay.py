@@ -180,4 +180,4 @@ def test_xgboost_trained_on_the_card_predicts_the_same_on_the_cpu(tmp_path, monk
 def test_a_sweep_on_the_card_records_its_device_and_memory(place):
     place.run("run", place.sweep_file(models={"mlp": {"space": {"epochs": 5}}}), "--trials", 12, "--device", "cuda")
     assert all(t.device.startswith("cuda:") and t.peak_bytes for t in place.storage().ranked())
-    assert not place.storage().count("failed")
+    assert not place.storage().trials.count("failed")
