@@ -64,7 +64,10 @@ if gpus := os.environ.get("STAND_IN_GPUS"):
             return "CUDA error: no kernel image is available for execution on the device"
         return None
 
-    devices.count_gpus = lambda: n_gpus
+    def count_gpus():
+        return n_gpus
+
+    devices.count_gpus = count_gpus
     devices.why_unusable = why_unusable
 
     def fit_on_card(training):
