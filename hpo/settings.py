@@ -24,14 +24,21 @@ DEFAULT_HOME = Path("mlruns")
 ARTIFACTS = "artifacts"  # the folder in a home that holds MLflow's files
 MLFLOW_PORT = 5000
 DASHBOARD_PORT = 8080
-_DEFAULT_GRACE = 30
+MAX_PORT = 65_535
+_OPTUNA_FILE = "optuna.db"
+_MLFLOW_FILE = "mlflow.db"
+_DEFAULT_GRACE_SECONDS = 30
+_MIN_GRACE_SECONDS = 2
+_HEARTBEATS_PER_GRACE = 6  # so that a few late heartbeats do not make a live worker look dead
 
 
 @dataclass(frozen=True, repr=False)
 class Settings:
+    """The home folder and the two stores' URLs. The URLs may hold passwords, so `repr` shows no fields."""
+
     home: Path
-    storage: str
-    tracking: str
+    storage: str  # the URL of Optuna's database
+    tracking: str  # the URL of MLflow's database or server
     grace: int  # seconds without a heartbeat before a worker counts as dead
     trust: Trust
 
@@ -39,22 +46,14 @@ class Settings:
     def resolve(
         cls, home: Path, storage: str | None = None, tracking: str | None = None, allow: Sequence[str] = ()
     ) -> "Settings":
+        """Return checked settings. A store that is not given is an SQLite file in the home."""
         home = home.expanduser().resolve()
-        grace = os.environ.get("HPO_GRACE", str(_DEFAULT_GRACE))
-        if not grace.isdecimal() or int(grace) < 2:
-            raise InputError(f"HPO_GRACE must be a whole number of seconds, 2 or more; found {grace!r}.")
-        storage = _normalise(storage or f"sqlite:///{home / 'optuna.db'}")
-        tracking = _normalise(tracking or f"sqlite:///{home / 'mlflow.db'}")
-        if not storage.startswith(("sqlite:///", "postgresql")):
-            raise InputError(f"OPTUNA_STORAGE must start with sqlite:/// or postgresql://; found {redact(storage)!r}.")
-        if not tracking.startswith(("sqlite:///", "postgresql", "http://", "https://")):
-            raise InputError(
-                "MLFLOW_TRACKING_URI must start with http://, https://, sqlite:/// or postgresql://; "
-                f"found {redact(tracking)!r}."
-            )
-        if _database(storage) == _database(tracking):
-            raise InputError("OPTUNA_STORAGE and MLFLOW_TRACKING_URI name the same database. Each needs its own.")
-        return cls(home, storage, tracking, int(grace), Trust(tuple(allow), (str(Path.cwd()),) if allow else ()))
+        grace = _grace_from_environment()
+        storage = _normalise(storage or f"sqlite:///{home / _OPTUNA_FILE}")
+        tracking = _normalise(tracking or f"sqlite:///{home / _MLFLOW_FILE}")
+        _check_urls(storage, tracking)
+        folders = (str(Path.cwd()),) if allow else ()
+        return cls(home, storage, tracking, grace, Trust(tuple(allow), folders))
 
     @classmethod
     def from_environment(
@@ -64,38 +63,43 @@ class Settings:
         tracking_uri: str | None = None,
         allow: Sequence[str] = (),
     ) -> "Settings":
-        """What is not given comes from the variables that the command's options also read."""
-        get = os.environ.get
+        """Return checked settings, taking what is not given from the variables that the command also reads."""
+        allowed = allow if isinstance(allow, str) else ",".join(allow)
+        allowed = allowed or os.environ.get("HPO_ALLOW", "")
         return cls.resolve(
-            Path(home or get("HPO_HOME") or DEFAULT_HOME),
-            storage or get("OPTUNA_STORAGE"),
-            tracking_uri or get("MLFLOW_TRACKING_URI"),
-            re.findall(r"[^,\s]+", ",".join([allow] if isinstance(allow, str) else allow) or get("HPO_ALLOW", "")),
+            home=Path(home or os.environ.get("HPO_HOME") or DEFAULT_HOME),
+            storage=storage or os.environ.get("OPTUNA_STORAGE"),
+            tracking=tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"),
+            allow=re.findall(r"[^,\s]+", allowed),
         )
 
     def trusting(self, more: Trust) -> "Settings":
+        """Return a copy of these settings that also allows the code in `more`."""
         return replace(self, trust=more | self.trust)
 
     @property
     def heartbeat(self) -> float:
-        return self.grace / 6
+        """The number of seconds between a worker's heartbeats."""
+        return self.grace / _HEARTBEATS_PER_GRACE
 
     @property
     def tracking_server(self) -> str | None:
         """The MLflow server's address without credentials, if there is one."""
-        return re.sub(r"://.*@", "://", self.tracking).rstrip("/") if self.tracking.startswith("http") else None
+        if not self.tracking.startswith("http"):
+            return None
+        return re.sub(r"://.*@", "://", self.tracking).rstrip("/")
 
     @property
     def tracking_name(self) -> str:
-        """Names the MLflow without credentials. A home's own has the same name wherever the home is."""
-        if sqlite_path(self.tracking) == self.home / "mlflow.db":
+        """A name for the MLflow store, without credentials. A home's own is `home`, wherever the home is."""
+        if sqlite_path(self.tracking) == self.home / _MLFLOW_FILE:
             return "home"
-        return self.tracking_server or _database(self.tracking)
+        return self.tracking_server or _database_location(self.tracking)
 
     @property
     def uses_only_home(self) -> bool:
         """Whether both databases are the home's own files."""
-        return self.tracking_name == "home" and sqlite_path(self.storage) == self.home / "optuna.db"
+        return self.tracking_name == "home" and sqlite_path(self.storage) == self.home / _OPTUNA_FILE
 
     @property
     def artifact_roots(self) -> list[Path]:
@@ -105,21 +109,48 @@ class Settings:
         return [home / ARTIFACTS for home in dict.fromkeys(homes)]
 
     def run_url(self, experiment_id: str, run_id: str) -> str:
+        """Return the address of a run's page in the MLflow UI."""
         base = os.environ.get("HPO_MLFLOW_UI") or self.tracking_server or f"http://127.0.0.1:{MLFLOW_PORT}"
         return f"{base}/#/experiments/{experiment_id}/runs/{run_id}{TRAINING_VIEW}"
 
 
 def sqlite_path(url: str) -> Path | None:
-    return Path(url.removeprefix("sqlite:///")) if url.startswith("sqlite:///") else None
+    """Return the file that an SQLite URL names, or None for any other URL."""
+    if not url.startswith("sqlite:///"):
+        return None
+    return Path(url.removeprefix("sqlite:///"))
+
+
+def _grace_from_environment() -> int:
+    grace = os.environ.get("HPO_GRACE", str(_DEFAULT_GRACE_SECONDS))
+    if not grace.isdecimal() or int(grace) < _MIN_GRACE_SECONDS:
+        raise InputError(f"HPO_GRACE must be a whole number of seconds, {_MIN_GRACE_SECONDS} or more; found {grace!r}.")
+    return int(grace)
+
+
+def _check_urls(storage: str, tracking: str) -> None:
+    """Raise an InputError unless the URLs name two different stores of supported kinds."""
+    if not storage.startswith(("sqlite:///", "postgresql")):
+        raise InputError(f"OPTUNA_STORAGE must start with sqlite:/// or postgresql://; found {redact(storage)!r}.")
+    if not tracking.startswith(("sqlite:///", "postgresql", "http://", "https://")):
+        raise InputError(
+            "MLFLOW_TRACKING_URI must start with http://, https://, sqlite:/// or postgresql://; "
+            f"found {redact(tracking)!r}."
+        )
+    if _database_location(storage) == _database_location(tracking):
+        raise InputError("OPTUNA_STORAGE and MLFLOW_TRACKING_URI name the same database. Each needs its own.")
 
 
 def _normalise(url: str) -> str:
+    """Return the URL with an absolute path for SQLite, or with the psycopg driver for PostgreSQL."""
     if path := sqlite_path(url):
         return f"sqlite:///{path.resolve()}"
     url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
     return url.replace("{", "%7B").replace("}", "%7D")  # Optuna treats a URL as a format string
 
 
-def _database(url: str) -> str:
-    place = re.sub(r"^postgresql[+\w]*://(.*@)?", "", url.split("?")[0])
-    return place.replace("localhost", "127.0.0.1").replace(":5432/", "/")
+def _database_location(url: str) -> str:
+    """Return where a database is, without credentials, in a form that is the same for its usual spellings."""
+    without_query = url.split("?")[0]
+    location = re.sub(r"^postgresql[+\w]*://(.*@)?", "", without_query)
+    return location.replace("localhost", "127.0.0.1").replace(":5432/", "/")

@@ -13,26 +13,31 @@ class NotAllowedError(InputError):
 
 @dataclass(frozen=True)
 class Trust:
+    """The modules that a sweep may import, and the folders to look for them in."""
+
     modules: tuple[str, ...] = ()  # each with everything inside it
     folders: tuple[str, ...] = ()  # where they may be, besides among the installed packages
     closed: bool = False  # for workers: nothing is added for having been run from the same home
 
     def __or__(self, other: "Trust") -> "Trust":
-        modules, folders = (
-            dict.fromkeys((*self.modules, *other.modules)),
-            dict.fromkeys((*self.folders, *other.folders)),
-        )
-        return Trust(tuple(modules), tuple(folders), self.closed or other.closed)
+        """Return a trust that allows what either allows, and is closed if either is."""
+        modules = tuple(dict.fromkeys(self.modules + other.modules))
+        folders = tuple(dict.fromkeys(self.folders + other.folders))
+        return Trust(modules, folders, self.closed or other.closed)
 
     def allows(self, path: str | None) -> bool:
-        return not path or any(f"{path}.".startswith(f"{module}.") for module in self.modules)
+        """Return whether an import path lies in an allowed module. An empty path names no code, so it is allowed."""
+        if not path:
+            return True
+        return any(path == module or path.startswith(f"{module}.") for module in self.modules)
 
     def require(self, paths: Iterable[str | None]) -> None:
-        """Raise unless each is allowed, and make them importable."""
+        """Raise NotAllowedError unless every import path is allowed, and add the folders to `sys.path`."""
         for path in filter(None, paths):
             if not self.allows(path):
+                module = path.rpartition(".")[0]
                 raise NotAllowedError(
                     f"The sweep names the code {path}, which is not allowed here. If you trust it, "
-                    f"give --allow {path.rpartition('.')[0]} or set HPO_ALLOW."
+                    f"give --allow {module} or set HPO_ALLOW."
                 )
             sys.path.extend(folder for folder in self.folders if folder not in sys.path)

@@ -12,7 +12,7 @@ import threading
 
 
 def _kill_group_when_parent_ends() -> None:
-    os.read(sys.stdin.fileno(), 1)
+    os.read(sys.stdin.fileno(), 1)  # nothing is ever written, so this returns when the pipe closes
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

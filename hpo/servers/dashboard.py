@@ -26,7 +26,8 @@ class _Server(ThreadingMixIn, WSGIServer):
     daemon_threads = True
 
 
-def _guarded(application: WSGIApplication, password: str) -> WSGIApplication:
+def _with_password(application: WSGIApplication, password: str) -> WSGIApplication:
+    """Wrap an application so that it asks for the user `hpo` and this password, by HTTP basic authentication."""
     expected = b"Basic " + base64.b64encode(f"hpo:{password}".encode())
 
     def guard(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -43,14 +44,17 @@ def is_own_host(header: str, names: Collection[str]) -> bool:
     try:
         host = urlsplit(f"//{header}").hostname or ""
         if host not in names:
-            ipaddress.ip_address(host)
+            ipaddress.ip_address(host)  # raises ValueError for a name
     except ValueError:
         return False
     return True
 
 
-def _checking_host(application: WSGIApplication, names: Collection[str]) -> WSGIApplication:
-    """Refuse other names: a web page can point its own at this server, and then read or delete studies."""
+def _with_host_check(application: WSGIApplication, names: Collection[str]) -> WSGIApplication:
+    """Wrap an application so that it refuses other host names.
+
+    A web page can point its own name at this server, and then read or delete studies (DNS rebinding).
+    """
 
     def guard(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if is_own_host(environ.get("HTTP_HOST", ""), names):
@@ -62,15 +66,16 @@ def _checking_host(application: WSGIApplication, names: Collection[str]) -> WSGI
 
 
 def main(host: str, port: str) -> None:
+    """Serve the dashboard until the process is stopped."""
     url = Settings.resolve(Path(), os.environ["OPTUNA_STORAGE"]).storage
     storage = optuna.storages.RDBStorage(url, {"pool_pre_ping": True}, skip_table_creation=True)
     application: WSGIApplication = optuna_dashboard.wsgi(storage)
     if password := os.environ.get("HPO_DASHBOARD_PASSWORD"):
-        application = _guarded(application, password)
+        application = _with_password(application, password)
     names = {"localhost", host.lower()}
     if public_name := os.environ.get("HPO_HOST"):
         names.add(public_name.lower())
-    application = _checking_host(application, names)
+    application = _with_host_check(application, names)
     make_server(host, int(port), application, _Server).serve_forever()
 
 

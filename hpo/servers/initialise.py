@@ -56,6 +56,7 @@ def _ensure_database(admin: psycopg.Connection[Any], owner: str) -> None:
 
 
 def main(folder: Path) -> None:
+    """Create the roles, the databases and Optuna's tables, and keep the passwords under `folder`."""
     with psycopg.connect(dbname="postgres", autocommit=True) as admin:
         passwords = {}
         for role, variable in _PASSWORD_VARIABLES.items():
@@ -65,7 +66,8 @@ def main(folder: Path) -> None:
         _ensure_database(admin, "mlflow")
 
     storage = make_url(os.environ["OPTUNA_STORAGE"]).set(password=passwords["optuna"])
-    Database(Settings.resolve(Path(), storage.render_as_string(hide_password=False)), create=True)
+    settings = Settings.resolve(Path(), storage.render_as_string(hide_password=False))
+    Database(settings, create=True)  # the tables must exist before they can be granted
     with psycopg.connect(dbname="optuna") as admin:
         admin.execute("GRANT SELECT ON ALL TABLES IN SCHEMA public TO dashboard")
 
