@@ -18,13 +18,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run.run, run.init, run.check, run.submit, run.worker, run.stop):
-    app.command()(command)
+
+# `hpo --help` lists the commands in this order.
+app.command()(run.run)
+app.command()(run.init)
+app.command()(run.check)
+app.command()(run.submit)
+app.command()(run.worker)
+app.command()(run.stop)
 app.command("list")(inspect.list_sweeps)
-for command in (inspect.status, inspect.trials, inspect.best, inspect.compare, inspect.predict, inspect.ui):
-    app.command()(command)
-for command in (manage.report, manage.export, manage.gc, manage.delete, manage.schema):
-    app.command()(command)
+app.command()(inspect.status)
+app.command()(inspect.trials)
+app.command()(inspect.best)
+app.command()(inspect.compare)
+app.command()(inspect.predict)
+app.command()(inspect.ui)
+app.command()(manage.report)
+app.command()(manage.export)
+app.command()(manage.gc)
+app.command()(manage.delete)
+app.command()(manage.schema)
 
 
 def _print_version(wanted: bool) -> None:
@@ -34,15 +47,16 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    """Declare the options that come before a command's name."""
 
 
 def main() -> None:
+    """Run the command line, and turn an expected error into a message and an exit code."""
     garbage.defer()
     # NumPy would otherwise start a thread for each core of the host, beside the trials.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -51,6 +65,8 @@ def main() -> None:
     except (HpoError, OSError) as error:
         from hpo.display.terminal import plain
 
-        print(f"Error: {plain(redact(str(error)), keep_lines=True)}", file=sys.stderr, flush=True)
+        message = plain(redact(str(error)), keep_lines=True)
+        print(f"Error: {message}", file=sys.stderr, flush=True)
+        exit_code = error.exit_code if isinstance(error, HpoError) else 1
         # After an error in a file, pyarrow may still be reading ahead, and it aborts if Python shuts down under it.
-        os._exit(error.exit_code if isinstance(error, HpoError) else 1)
+        os._exit(exit_code)

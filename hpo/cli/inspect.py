@@ -8,12 +8,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpo.cli.options import Choice, Flags, Json, Name, complete_sweep, file_format, stores, with_options
+from hpo.cli.options import (
+    Flags,
+    JsonFlag,
+    ModelChoice,
+    SweepName,
+    complete_sweep,
+    format_options,
+    store_options,
+    with_options,
+)
 from hpo.errors import InputError
-from hpo.settings import DASHBOARD_PORT, MLFLOW_PORT, Settings
+from hpo.settings import DASHBOARD_PORT, MAX_PORT, MLFLOW_PORT, Settings
 
 if TYPE_CHECKING:
     from hpo.runtime.objective import Objective
+    from hpo.storage.database import Database
+
+_WATCH_POLL_SECONDS = 1
 
 ModelFilter = Annotated[str | None, typer.Option(help="Only this model's trials.")]
 
@@ -31,8 +43,8 @@ def open_sweep(settings: Settings, name: str, model: str | None = None) -> "Obje
     return open_objective(storage)
 
 
-@with_options(settings=stores)
-def list_sweeps(*, as_json: Json = False, settings: Settings) -> None:
+@with_options(settings=store_options)
+def list_sweeps(*, as_json: JsonFlag = False, settings: Settings) -> None:
     """List the sweeps."""
     from hpo.display import terminal, views
     from hpo.objectives import open_objective
@@ -41,16 +53,17 @@ def list_sweeps(*, as_json: Json = False, settings: Settings) -> None:
     from hpo.tracking.summary import summarise
 
     database = Database(settings)
-    sweeps = [open_objective(SweepStorage.open(database, name)) for name in sweep_names(database)]
-    terminal.show([summarise(sweep) for sweep in sweeps], views.sweeps, as_json)
+    objectives = [open_objective(SweepStorage.open(database, name)) for name in sweep_names(database)]
+    summaries = [summarise(objective) for objective in objectives]
+    terminal.show(summaries, views.sweeps, as_json)
 
 
-@with_options(settings=stores)
+@with_options(settings=store_options)
 def status(
-    sweep: Name,
+    sweep: SweepName,
     *,
     watch: Annotated[bool, typer.Option("--watch", help="Follow the sweep until it has its result.")] = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     settings: Settings,
 ) -> None:
     """Show a sweep's progress, workers and leaders."""
@@ -62,18 +75,18 @@ def status(
     with views.Progress() as progress:
         while watch and (storage.trials.unpublished() or not storage.clock.concluded):
             progress.update(objective)
-            time.sleep(1)
+            time.sleep(_WATCH_POLL_SECONDS)
             storage.refresh()
     terminal.show(summarise(objective), views.summary, as_json)
 
 
-@with_options(settings=stores)
+@with_options(settings=store_options)
 def trials(
-    sweep: Name,
+    sweep: SweepName,
     *,
     model: ModelFilter = None,
     top: Annotated[int | None, typer.Option(min=1, help="Only the first this many.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     settings: Settings,
 ) -> None:
     """List a sweep's trials, best first."""
@@ -86,24 +99,25 @@ def trials(
     terminal.show(describe(objective, listed), views.trials, as_json)
 
 
-@with_options(settings=stores)
-def best(sweep: Name, *, model: ModelFilter = None, as_json: Json = False, settings: Settings) -> None:
+@with_options(settings=store_options)
+def best(sweep: SweepName, *, model: ModelFilter = None, as_json: JsonFlag = False, settings: Settings) -> None:
     """Show the best trial and its parameters."""
     from hpo.display import terminal, views
     from hpo.storage.lookup import find_trial
     from hpo.tracking.summary import describe
 
     objective = open_sweep(settings, sweep, model)
-    [described] = describe(objective, [find_trial(objective.storage, model or "best")])
+    best_trial = find_trial(objective.storage, model or "best")
+    [described] = describe(objective, [best_trial])
     document = {"sweep": sweep, "metric": objective.storage.sweep.metric, **described}
     terminal.show(document, views.trial, as_json)
 
 
-@with_options(settings=stores)
+@with_options(settings=store_options)
 def compare(
     sweeps: Annotated[list[str], typer.Argument(metavar="SWEEP...", autocompletion=complete_sweep)],
     *,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     settings: Settings,
 ) -> None:
     """Set the models of one or more sweeps side by side."""
@@ -111,21 +125,22 @@ def compare(
     from hpo.tracking.summary import summarise
 
     summaries = [summarise(open_sweep(settings, name)) for name in sweeps]
-    if len({(summary["metric"], summary["data_hash"]) for summary in summaries}) > 1:
+    problems = {(summary["metric"], summary["data_hash"]) for summary in summaries}
+    if len(problems) > 1:
         terminal.say("These sweeps differ in metric, data or folds, so their scores are not strictly comparable.")
     terminal.show(summaries, views.comparison, as_json)
 
 
-@with_options(form=file_format, settings=stores)
+@with_options(format_flags=format_options, settings=store_options)
 def predict(
-    sweep: Name,
+    sweep: SweepName,
     table: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to predict.")],
     *,
     out: Annotated[Path, typer.Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
     proba: Annotated[bool, typer.Option("--proba", help="Write each class's probability.")] = False,
-    model: Choice = "ensemble",
-    as_json: Json = False,
-    form: Flags,
+    model: ModelChoice = "ensemble",
+    as_json: JsonFlag = False,
+    format_flags: Flags,
     settings: Settings,
 ) -> None:
     """Predict a file's rows with a sweep's model."""
@@ -140,28 +155,34 @@ def predict(
 
     stored = StoredTable(open_sweep(settings, sweep).storage)
     progress = terminal.counter("rows predicted")
-    stated = load_format({"header": stored.sweep.spec.data.header} | form)
-    written = predict_file(stored, table, out, stated, choice=model, proba=proba, progress=progress)
+    file_format = load_format({"header": stored.sweep.spec.data.header} | format_flags)
+    written = predict_file(stored, table, out, file_format, choice=model, proba=proba, progress=progress)
     for notice in written.notices:
         terminal.say(notice)
-    document = {"sweep": sweep, "model": model, "rows": written.n_rows, "path": str(out)}
-    document |= {"notices": written.notices, "drift": [vars(drift) for drift in written.drift]}
-    terminal.show(document, lambda _: f"Wrote {written.n_rows:,} rows to {out}.", as_json)
+    document = {
+        "sweep": sweep,
+        "model": model,
+        "rows": written.n_rows,
+        "path": str(out),
+        "notices": written.notices,
+        "drift": [vars(drift) for drift in written.drift],
+    }
+    terminal.show_text(document, f"Wrote {written.n_rows:,} rows to {out}.", as_json)
 
 
-@with_options(settings=stores)
+@with_options(settings=store_options)
 def ui(
     *,
-    mlflow_port: Annotated[int, typer.Option(min=1, max=65_535, help="If taken, the next free one.")] = MLFLOW_PORT,
-    dashboard_port: Annotated[int, typer.Option(min=1, max=65_535, help="Likewise.")] = DASHBOARD_PORT,
-    as_json: Json = False,
+    mlflow_port: Annotated[int, typer.Option(min=1, max=MAX_PORT, help="If taken, the next free one.")] = MLFLOW_PORT,
+    dashboard_port: Annotated[int, typer.Option(min=1, max=MAX_PORT, help="Likewise.")] = DASHBOARD_PORT,
+    as_json: JsonFlag = False,
     settings: Settings,
 ) -> None:
     """Start the MLflow UI and the Optuna dashboard on 127.0.0.1."""
     from hpo.display import terminal
     from hpo.servers.ui import serve
     from hpo.storage.database import Database
-    from hpo.storage.sweep_storage import SweepStorage, sweep_names
+    from hpo.storage.sweep_storage import sweep_names
 
     database = Database(settings)
     names = sweep_names(database)
@@ -170,15 +191,26 @@ def ui(
     if database.read_only:
         terminal.say("The home is read-only, so the UIs show a copy of its databases as they are now.")
     else:
-        for storage in (SweepStorage(database, name).refresh() for name in names):
-            if not storage.workers:
-                storage.upgrade()  # a sweep in format 1 would not survive the dashboard's buttons
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        _upgrade_idle_sweeps(database, names)
+    # These then act like Ctrl-C, which stops both servers.
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, signal.default_int_handler)
 
     def announce(addresses: dict[str, str]) -> None:
-        terminal.show(addresses, lambda a: f"MLflow            {a['mlflow']}\nOptuna dashboard  {a['optuna']}", as_json)
+        text = f"MLflow            {addresses['mlflow']}\nOptuna dashboard  {addresses['optuna']}"
+        terminal.show_text(addresses, text, as_json)
         terminal.say("Ctrl-C stops both.")
 
     runs = open_sweep(settings, names[-1]).storage.runs
-    serve(settings, runs.experiment if runs else None, mlflow_port, dashboard_port, announce)
+    experiment = runs.experiment if runs else None
+    serve(settings, experiment, mlflow_port, dashboard_port, announce)
+
+
+def _upgrade_idle_sweeps(database: "Database", names: list[str]) -> None:
+    """Upgrade the sweeps that have no workers. One in format 1 would not survive the dashboard's buttons."""
+    from hpo.storage.sweep_storage import SweepStorage
+
+    for name in names:
+        storage = SweepStorage(database, name).refresh()
+        if not storage.workers:
+            storage.upgrade()
