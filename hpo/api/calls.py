@@ -1,4 +1,4 @@
-"""The API's work that is done in another process. Each imports what it needs only there, when it runs."""
+"""The API's work that is done in another process. Each function imports what it needs only there, when it runs."""
 
 from typing import TYPE_CHECKING
 

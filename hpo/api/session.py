@@ -7,7 +7,7 @@ from hpo.settings import Settings, sqlite_path
 from hpo.tabular.spec.types import TableSpec
 from hpo.tabular.workload import table_workload
 
-_idle_pools: dict[Hashable, ProcessPool] = {}  # at most one, by what it suits
+_idle_pools: dict[Hashable, ProcessPool] = {}  # holds at most one pool, under its `_pool_key`
 
 
 def run(
@@ -16,19 +16,22 @@ def run(
     """Run a sweep to its end, on the last sweep's pool if that suits it."""
     pool = _take_idle_pool(_pool_key(spec, settings, workers, device))
     if pool is None:
-        pool = ProcessPool(workers, device, table_workload(list(spec.models), settings.trust), all_cores=True)
+        workload = table_workload(list(spec.models), settings.trust)
+        pool = ProcessPool(workers, device, workload, all_cores=True)
     n_slots = len(pool.slots)
     is_reusable = False
     try:
+        # These imports are slow, so they run while the pool's processes start.
         from hpo.display import terminal, views
         from hpo.launch.local import run_sweep
 
         terminal.errors.quiet = not verbose
         with views.Progress() as progress:
             ending = run_sweep(spec, settings, pool, progress, started, workers=workers)
-        is_whole = len(pool.slots) >= n_slots and all(child.alive for child in pool.children)
+        is_intact = len(pool.slots) >= n_slots and all(child.alive for child in pool.children)
         # The user's own code may be edited before the next call, and a process imports it only once.
-        is_reusable = is_whole and not ending.signal and not spec.paths
+        ran_user_code = bool(spec.paths)
+        is_reusable = is_intact and not ending.signal and not ran_user_code
     finally:
         if is_reusable:
             _idle_pools[_pool_key(spec, settings, workers, device)] = pool

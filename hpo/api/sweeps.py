@@ -26,10 +26,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from hpo.tabular.results.model import Model
+    from hpo.tabular.spec.types import TableSpec
     from trainers.monitor import Array
 
 Table = Any  # a path, a pandas, Polars or Arrow frame, or anything that pandas makes a frame from
 FilePath = str | os.PathLike[str]
+
+_MAX_NAME_STEM = 30  # characters of the target's name in a generated sweep name
+_N_RANDOM_DIGITS = 12
+_LEADERBOARD_COLUMNS = ["model", "number", "state", "score", "train_score", "fit", "seconds", "params", "run_id"]
 
 
 def run(
@@ -54,34 +59,32 @@ def run(
 
     `options` are the sweep file's other keys without their sections, such as `drop`, `folds` or `holdout`.
     """
-    started, settings = now(), Settings.from_environment(home, storage, tracking_uri)
-    if device not in ("auto", "cpu", "cuda") or not (workers is None or (isinstance(workers, int) and workers > 0)):
-        raise InputError(f"Expected device auto, cpu or cuda, and 1 or more workers; found {device!r} and {workers!r}.")
+    started = now()
+    settings = Settings.from_environment(home, storage, tracking_uri)
+    _check_resources(device, workers)
     warm_spare(calls.warm_up)
 
+    # This import is slow, so it runs while the other process starts.
     from hpo.tabular.spec.code import trust_of
-    from hpo.tabular.spec.load import as_keys, as_option, load_spec
 
     if not _is_path(source):  # a frame may differ each time that a cell is run, so it does not resume unless named
         name = name or new_name(str(target))
     options |= {"target": target, "name": name, "time": time, "trials": trials, "metric": metric, "models": models}
     with tempfile.TemporaryDirectory() as scratch:
-        data = options.pop("data", None)
-        training = source if data is None else data
-        options["categorical"] = with_categories(options.get("categorical"), training, target)
-        path = _as_file(source, Path(scratch, "frame"))
-        for key, table in (("path", data), ("test", options.get("test"))):
-            options[key] = None if table is None else str(_as_file(table, Path(scratch, key)))
-        spec = load_spec(path, as_keys(**json.loads(json.dumps(options, default=_plain))), as_option)
-        settings = settings.trusting(trust_of(spec, path if _is_path(source) else Path(path.name)))
+        spec, path = _build_spec(source, options, Path(scratch))
+        if not _is_path(source):  # look for the user's code in the working folder, not beside the temporary file
+            path = Path(path.name)
+        settings = settings.trusting(trust_of(spec, path))
         try:
             run_in_subprocess(
                 calls.run_sweep, spec, settings, workers=workers, device=device, started=started, verbose=verbose
             )
         except InputError as error:
-            raise InputError(re.sub(rf"{re.escape(scratch)}/\w+\.parquet", "The data frame", str(error))) from None
+            temporary_file = rf"{re.escape(scratch)}/\w+\.parquet"
+            message = re.sub(temporary_file, "The data frame", str(error))
+            raise InputError(message) from None
         finally:
-            if spec.paths:  # it has imported the user's code, which may be edited before the next call
+            if spec.paths:  # the other process has imported the user's code, which may be edited before the next call
                 release_spare()
     return SweepResult(settings, spec.name)
 
@@ -99,29 +102,47 @@ def load(
 
 
 def new_name(target: str) -> str:
-    """One that is not in use, even if many sweeps start in the same second."""
-    stem = re.sub(r"\W+", "-", target).strip("-")[:30] or "sweep"
-    return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:12]}"
+    """Return a sweep name that is not in use, even if many sweeps start in the same second."""
+    stem = re.sub(r"\W+", "-", target).strip("-")
+    stem = stem[:_MAX_NAME_STEM] or "sweep"
+    suffix = uuid.uuid4().hex[:_N_RANDOM_DIGITS]
+    return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{suffix}"
 
 
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Importing LightGBM draws a random number, and opening Optuna's storage sets Alembic's log level."""
-    state, level = random.getstate(), (alembic := logging.getLogger("alembic")).level
-    try:
-        yield
-    finally:
-        random.setstate(state)
-        alembic.setLevel(level)
+def _check_resources(device: str, workers: int | None) -> None:
+    is_valid_device = device in ("auto", "cpu", "cuda")
+    is_valid_count = workers is None or (isinstance(workers, int) and workers > 0)
+    if not (is_valid_device and is_valid_count):
+        raise InputError(f"Expected device auto, cpu or cuda, and 1 or more workers; found {device!r} and {workers!r}.")
+
+
+def _build_spec(source: Table, options: dict[str, Any], scratch: Path) -> tuple["TableSpec", Path]:
+    """Return the sweep's spec and the file that it was read from. Frames are written to files in `scratch`."""
+    from hpo.tabular.spec.load import as_keys, as_option, load_spec
+
+    options = dict(options)
+    data = options.pop("data", None)
+    test = options.get("test")
+    training_table = source if data is None else data
+    options["categorical"] = with_categories(options.get("categorical"), training_table, options["target"])
+    path = _as_file(source, scratch / "frame")
+    options["path"] = None if data is None else str(_as_file(data, scratch / "path"))
+    options["test"] = None if test is None else str(_as_file(test, scratch / "test"))
+    # The round trip leaves only the types that a sweep file can hold.
+    plain_options = json.loads(json.dumps(options, default=_to_json))
+    return load_spec(path, as_keys(**plain_options), as_option), path
 
 
 def _is_path(table: Table) -> bool:
     return isinstance(table, str | os.PathLike)
 
 
-def _plain(value: Any) -> object:
-    if isinstance(value, range | set) or hasattr(value, "tolist"):
-        return value.tolist() if hasattr(value, "tolist") else list(value)
+def _to_json(value: Any) -> object:
+    """Return a value that JSON lacks as one that it has: an array as a list, or a class as its import path."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, range | set):
+        return list(value)
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     raise InputError(f"A sweep cannot store {value!r:.80}. Give code by its import path, as text.")
@@ -134,23 +155,45 @@ def with_categories(named: str | Sequence[str] | None, table: Table, target: obj
         return names
     from hpo.tabular.data.frame import category_names
 
-    typed = [name for name in category_names(table) if name.casefold() != str(target).casefold()]
-    return [*(() if names is None else names), *typed] if typed else names
+    from_frame = [name for name in category_names(table) if name.casefold() != str(target).casefold()]
+    if not from_frame:
+        return names
+    if names is None:
+        return from_frame
+    return [*names, *from_frame]
 
 
 def _as_file(table: Table, stem: Path) -> Path:
+    """Return the table's path. A frame is first written to a Parquet file at `stem`."""
     if _is_path(table):
         return Path(table).expanduser()
     import pyarrow.parquet
 
     from hpo.tabular.data.frame import Frame
 
-    pyarrow.parquet.write_table(Frame(table).read(), path := stem.with_suffix(".parquet"), compression=None)
+    path = stem.with_suffix(".parquet")
+    pyarrow.parquet.write_table(Frame(table).read(), path, compression=None)
     return path
 
 
+@contextmanager
+def _preserving_global_state() -> Iterator[None]:
+    """Restore the caller's random state and Alembic's log level afterwards.
+
+    Importing LightGBM draws a random number, and opening Optuna's storage sets that level.
+    """
+    random_state = random.getstate()
+    alembic_logger = logging.getLogger("alembic")
+    log_level = alembic_logger.level
+    try:
+        yield
+    finally:
+        random.setstate(random_state)
+        alembic_logger.setLevel(log_level)
+
+
 class SweepResult:
-    """A sweep as it stood when this was made."""
+    """A sweep's trials, scores and models, as they stood when it was opened."""
 
     def __init__(self, settings: Settings, name: str) -> None:
         from hpo.storage.database import Database
@@ -177,19 +220,19 @@ class SweepResult:
 
     @cached_property
     def leaderboard(self) -> "pd.DataFrame":
-        """A row for each trial, best first."""
+        """A data frame with a row for each trial, best first."""
         import pandas as pd
 
         from hpo.storage.lookup import list_trials
         from hpo.tracking.summary import describe
 
-        columns = ["model", "number", "state", "score", "train_score", "fit", "seconds", "params", "run_id"]
-        return pd.DataFrame(describe(self._objective, list_trials(self._storage)), columns=columns)
+        rows = describe(self._objective, list_trials(self._storage))
+        return pd.DataFrame(rows, columns=_LEADERBOARD_COLUMNS)
 
     @cached_property
     def studies(self) -> dict[str, "optuna.Study"]:
-        """By model."""
-        with _leaving_no_trace():
+        """The sweep's Optuna studies, by the name of their model."""
+        with _preserving_global_state():
             import optuna
 
             storage = optuna.storages.RDBStorage(self._settings.storage)
@@ -200,7 +243,7 @@ class SweepResult:
 
     @property
     def classes(self) -> "Array":
-        """In the order of `predict_proba`'s columns. Of two, the second is the positive one."""
+        """The class labels, in the order of `predict_proba`'s columns. Of two, the second is the positive one."""
         return self.open_model().classes
 
     def predict(self, rows: Table, model: str = "ensemble", **form: Any) -> "Array":
@@ -214,23 +257,29 @@ class SweepResult:
         """Predict a column for each of `classes`. The arguments are those of `predict`."""
         return self._predict(rows, model, form, proba=True)
 
-    def _predict(self, rows: Table, choice: str, stated: dict[str, Any], *, proba: bool) -> "Array":
+    def _predict(self, rows: Table, choice: str, format_options: dict[str, Any], *, proba: bool) -> "Array":
         from hpo.tabular.data.frame import Frame
         from hpo.tabular.data.read import Reader
         from hpo.tabular.spec.load import load_format
 
-        form = load_format({"header": self._objective.stored.sweep.spec.data.header} | stated, prefix="")
+        training_header = self._objective.stored.sweep.spec.data.header
+        file_format = load_format({"header": training_header} | format_options, prefix="")
         model = self.open_model(choice)
-        with _leaving_no_trace():
-            _ = model.members
+        with _preserving_global_state():
+            _ = model.members  # loads the checkpoints, which imports their libraries
         expected = model.schema.expected
-        source = Reader(Path(rows).expanduser(), form, expected) if _is_path(rows) else Frame(rows, expected, form)
+        source: Reader | Frame
+        if _is_path(rows):
+            source = Reader(Path(rows).expanduser(), file_format, expected)
+        else:
+            source = Frame(rows, expected, file_format)
         predictions, notices = model.predict_rows(source, proba=proba)
         for notice in notices:
             warnings.warn(notice, DataWarning, stacklevel=3)
         return predictions
 
     def open_model(self, choice: str = "ensemble") -> "Model":
+        """Return the model that `choice` names: `ensemble`, `best`, MODEL or MODEL/NUMBER."""
         from hpo.tabular.finalize import choose_ensemble, open_model
 
         if choice not in self._models:
@@ -247,16 +296,24 @@ class SweepResult:
         predictions: FilePath | None = None,
         importances: FilePath | None = None,
     ) -> Path:
-        """As `hpo report`. Returns the page's path."""
+        """Write the sweep's HTML report, as `hpo report` does, and return its path."""
         from hpo.report import Request
 
-        tables = [Path(path) if path else None for path in (predictions, importances)]
-        request = Request(Path(out or f"{self.name}.html"), model, learning_curve, *tables)
+        request = Request(
+            out=Path(out or f"{self.name}.html"),
+            model=model,
+            learning_curve=learning_curve,
+            predictions=Path(predictions) if predictions else None,
+            importances=Path(importances) if importances else None,
+        )
         run_in_subprocess(calls.write_report, self._settings, self.name, request)
         return request.out
 
     def export(self, folder: FilePath, *, model: str = "ensemble", register: str | None = None) -> str:
-        """As `hpo export`. Returns what `mlflow.pyfunc.load_model` takes: the registered URI, or else the folder."""
+        """Write the model as an MLflow pyfunc, as `hpo export` does.
+
+        Return what `mlflow.pyfunc.load_model` takes: the registered URI, or else the folder.
+        """
         from hpo.objectives import open_objective
         from hpo.tracking.calls import export
 
