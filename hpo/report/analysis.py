@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from joblib import cpu_count
@@ -24,118 +24,170 @@ from trainers.monitor import Array, Fold, take
 from trainers.space import distinct, has_lookalikes
 from trainers.target_scale import TargetScale
 
-MAX_PERMUTED_COLUMNS = 1000
-_PERMUTED_ROWS = 30_000  # rows times columns, for each fold
-_N_PERMUTED_FOLDS, _N_REFITTED_FOLDS = 5, 3
-_SHARES = (0.1, 0.2, 0.4, 0.7, 1.0)
+T = TypeVar("T")
+
+# These limits keep a report quick on a large table or a long sweep.
+_MAX_PERMUTED_COLUMNS = 1000
+_MAX_PERMUTED_FOLDS = 5
+_PERMUTED_CELLS = 30_000  # rows times columns, for each fold
+_MAX_IMPORTANCE_TRIALS = 500
+_MAX_CURVE_FOLDS = 3
+_MAX_POOLED_CURVE_FOLDS = 50  # pooled folds are tiny, so a score needs many of them
+
+_MIN_PERMUTED_ROWS = 100  # with fewer, the rise in loss is mostly noise
+_PERMUTATIONS_PER_BATCH = 50  # shuffled copies of the rows that are in memory at once
+_CURVE_SHARES = (0.1, 0.2, 0.4, 0.7, 1.0)  # of each fold's training rows
 _MIN_RETRAINING_SECONDS = 10  # a trial that took longer is given as long again
+_MAX_SINGLE_THREAD_ROWS = 25_000  # threads pay off only on larger tables
+_LOG_SCALE_RATIO = 30  # the largest value over the smallest, beyond which a linear axis crowds the small ones
+
+MIN_IMPORTANCE_TRIALS = 6
+MIN_IMPORTANCE_PARAMETERS = 2
+# PED-ANOVA sets the best trials against the rest. The best are this share of all, and at least this many.
+_TOP_SHARE = 0.1
+_MIN_TOP_TRIALS = 3
+
+# A level is common if it has a tenth of the rows, held between these two counts, and also a hundredth of the rows.
+_MIN_LEVEL_ROWS = 5
+_ENOUGH_LEVEL_ROWS = 20
 
 
 @dataclass(frozen=True)
 class Importance:
-    method: str
+    """How much each column matters to one trial's model."""
+
+    method: str  # gain or permutation
     shares: Array  # by used column; the positive ones sum to 1
 
 
-def feature_importance(subject: ReportData, trial: Trial) -> Importance | None:
-    """Return the trees' own gain where there is one, and permutation importance otherwise, averaged over folds."""
-    spans = [span for _, span in subject.schema.spans]
-    gains = []
-    for part, columns in pipeline.parts(subject.stored.checkpoint(trial)):
-        for own in checkpoint.load_importances(part):
-            by_feature = np.zeros(len(subject.schema.features))
-            by_feature[columns] = own / (own.sum() or 1)
-            gains.append([by_feature[span].sum() for span in spans])
-    if not gains and len(spans) > MAX_PERMUTED_COLUMNS:
-        return None
-    values = np.mean(gains or _permuted(subject, trial, spans), 0)
-    return Importance("gain" if gains else "permutation", values / (values[values > 0].sum() or 1))
+def feature_importance(data: ReportData, trial: Trial) -> Importance | None:
+    """Return the trees' own gain where there is one, and permutation importance otherwise, averaged over folds.
+
+    Return None if there is no gain and there are too many columns to permute.
+    """
+    spans = [span for _, span in data.schema.spans]  # the features that each column became
+    method = "gain"
+    by_fold = _gains(data, trial, spans)
+    if not by_fold:
+        if len(spans) > _MAX_PERMUTED_COLUMNS:
+            return None
+        method = "permutation"
+        by_fold = _permutation_rises(data, trial, spans)
+    means = np.mean(by_fold, axis=0)
+    positive_total = means[means > 0].sum()
+    return Importance(method, means / (positive_total or 1))
 
 
-def _fold_models(subject: ReportData, trial: Trial) -> Iterator[tuple[int, Predict]]:
+def _gains(data: ReportData, trial: Trial, spans: Sequence[range]) -> list[list[float]]:
+    """Return each column's share of the gain in each fold, or nothing if the model stores no gains."""
+    by_fold = []
+    for part, selected in pipeline.parts(data.stored.checkpoint(trial)):
+        for gains in checkpoint.load_importances(part):
+            by_feature = np.zeros(len(data.schema.features))
+            by_feature[selected] = gains / (gains.sum() or 1)
+            by_fold.append([by_feature[span].sum() for span in spans])
+    return by_fold
+
+
+def _fold_models(data: ReportData, trial: Trial) -> Iterator[tuple[int, Predict]]:
     """Yield some folds, each with a model that did not train on its validation rows."""
-    folder = subject.stored.checkpoint(trial)
+    folder = data.stored.checkpoint(trial)
     label = pipeline.read_label(folder)
-    import_lean(find_family(label.family).loads, subject.stored.folder.trust)
-    for place, fold in enumerate(subject.table.delivered[:_N_PERMUTED_FOLDS]):
+    import_lean(find_family(label.family).loads, data.stored.folder.trust)
+    for position, fold in enumerate(data.table.delivered[:_MAX_PERMUTED_FOLDS]):
         if label.refitted:  # the stored model has seen every row, so the fold's own is trained again
             deadline = time.time() + max(trial.seconds, _MIN_RETRAINING_SECONDS)
-            with _retrained(subject, trial, [_problem(subject, trial).folds[fold]], deadline) as training:
-                predict = pipeline.load(training.folder)
+            folds = [_problem(data, trial).folds[fold]]
+            with _retrained(data, trial, folds, deadline) as context:
+                predict = pipeline.load(context.folder)
         else:
-            with pipeline.one_fold(folder, place) as alone:
-                predict = pipeline.load(alone)
+            with pipeline.one_fold(folder, position) as fold_folder:
+                predict = pipeline.load(fold_folder)
         yield fold, predict
 
 
-def _permuted(subject: ReportData, trial: Trial, spans: Sequence[range]) -> list[list[float]]:
-    """Return the rise in each fold's validation loss when a column is shuffled."""
-    table = subject.table
+def _permutation_rises(data: ReportData, trial: Trial, spans: Sequence[range]) -> list[list[float]]:
+    """Return the rise in each fold's validation loss when each column is shuffled."""
+    # scikit-learn's `permutation_importance` shuffles single features, but a column's features must move together.
+    table = data.table
     rng = np.random.default_rng(0)
-    rises = []
-    for fold, predict in _fold_models(subject, trial):
+    n_rows = max(_MIN_PERMUTED_ROWS, _PERMUTED_CELLS // len(spans))
+    shuffles = [range(0), *spans]  # the first shuffles nothing, which gives the baseline
+    by_fold = []
+    for fold, predict in _fold_models(data, trial):
         valid = table.validated if table.pooled else table.folds[fold].valid  # one row cannot be shuffled
-        valid = rng.permutation(valid)[: max(100, _PERMUTED_ROWS // len(spans))]
-        x = table.x[valid]
-        rows = table.rows[valid]
-        order = rng.permutation(len(valid))
-        losses = []
-        for first in range(0, len(spans) + 1, 50):
-            batch = [range(0), *spans][first : first + 50]
-            copies = np.tile(x, (len(batch), 1, 1))
-            for copy, span in zip(copies, batch, strict=True):
-                copy[:, span] = x[:, span][order]
-            each = np.split(predict(np.concatenate(copies)), len(batch))
-            losses += [subject.scorer.stopping_loss(rows.y, predicted, rows.weights) for predicted in each]
-        rises.append([loss - losses[0] for loss in losses[1:]])
-    return rises
+        sample = rng.permutation(valid)[:n_rows]
+        order = rng.permutation(len(sample))
+        rows = table.rows[sample]
+        predictions = _predict_shuffled(predict, table.x[sample], shuffles, order)
+        baseline, *losses = [data.scorer.stopping_loss(rows.y, predicted, rows.weights) for predicted in predictions]
+        by_fold.append([loss - baseline for loss in losses])
+    return by_fold
 
 
-def _family_key(subject: ReportData, trial: Trial) -> str:
-    return pipeline.read_label(subject.stored.checkpoint(trial)).family
+def _predict_shuffled(predict: Predict, x: Array, spans: Sequence[range], order: Array) -> Iterator[Array]:
+    """Yield, for each span, the predictions for `x` with the rows of that span's features put in `order`."""
+    for start in range(0, len(spans), _PERMUTATIONS_PER_BATCH):
+        batch = spans[start : start + _PERMUTATIONS_PER_BATCH]
+        copies = np.tile(x, (len(batch), 1, 1))  # (spans, rows, features)
+        for copy, span in zip(copies, batch, strict=True):
+            copy[:, span] = x[:, span][order]
+        predictions = predict(np.concatenate(copies))
+        yield from np.split(predictions, len(batch))
 
 
-def _problem(subject: ReportData, trial: Trial) -> Problem:
-    shape = subject.table.shape(subject.schema.features, len(subject.schema.labels))
-    stops_early = find_family(_family_key(subject, trial)).stops_early
-    return subject.table.problem(shape, subject.scorer, stops_early=stops_early)
+def _family_key(data: ReportData, trial: Trial) -> str:
+    return pipeline.read_label(data.stored.checkpoint(trial)).family
+
+
+def _problem(data: ReportData, trial: Trial) -> Problem:
+    """Return the table and its folds as the trial's trainer takes them."""
+    shape = data.table.shape(data.schema.features, len(data.schema.labels))
+    stops_early = find_family(_family_key(data, trial)).stops_early
+    return data.table.problem(shape, data.scorer, stops_early=stops_early)
 
 
 @contextmanager
-def _retrained(
-    subject: ReportData, trial: Trial, folds: list[Fold], deadline: float = math.inf
-) -> Iterator[FitContext]:
+def _retrained(data: ReportData, trial: Trial, folds: list[Fold], deadline: float = math.inf) -> Iterator[FitContext]:
     """Train the trial's configuration on these folds, in a folder that lasts as long as the context."""
-    key = _family_key(subject, trial)
+    key = _family_key(data, trial)
     declared = find_family(key).params
     params = {name: param.default for name, param in declared.items()}  # a stored trial may lack newer ones
+    is_users_own = ":" in key  # such a model declares no parameters, and takes them all
     for name, value in trial.params.items():
-        if name in declared or name in pipeline.PARAMS or ":" in key:
+        if name in declared or name in pipeline.PARAMS or is_users_own:
             params[name] = value
-    problem = replace(_problem(subject, trial), folds=folds)
-    n_threads = cpu_count() if len(problem.y) > 25_000 else 1
+    problem = replace(_problem(data, trial), folds=folds)
+    n_threads = cpu_count() if len(problem.y) > _MAX_SINGLE_THREAD_ROWS else 1
+    candidates = data.schema.candidates(data.stored.sweep.spec.selection)
     with tempfile.TemporaryDirectory() as folder:
-        training = FitContext(problem, params, Path(folder), n_threads=n_threads, deadline=deadline)
-        pipeline.fit(key, training, subject.schema.candidates(subject.stored.sweep.spec.selection))
-        yield training
+        context = FitContext(problem, params, Path(folder), n_threads=n_threads, deadline=deadline)
+        pipeline.fit(key, context, candidates)
+        yield context
 
 
 def common_levels(codes: Array) -> set[int]:
     """Return the levels that may be printed. A rare one may name a person, and reports are passed around."""
     levels, counts = np.unique(codes[~np.isnan(codes)], return_counts=True)
-    enough = np.clip(len(codes) / 10, 5, 20)  # rows; a small table's main levels have few
-    return set(levels[counts >= max(enough, len(codes) / 100)].astype(int).tolist())
+    enough_rows = np.clip(len(codes) / 10, _MIN_LEVEL_ROWS, _ENOUGH_LEVEL_ROWS)  # a small table's main levels have few
+    is_common = counts >= max(enough_rows, len(codes) / 100)
+    return set(levels[is_common].astype(int).tolist())
 
 
-def coefficients(subject: ReportData, trial: Trial) -> dict[str, Array]:
+def coefficients(data: ReportData, trial: Trial) -> dict[str, Array]:
     """Return, by term, the mean over the folds of each output's coefficient. Rare levels' terms are left out.
 
     A term that a fold lacks counts as 0 there.
     """
-    folder = subject.stored.checkpoint(trial)
-    features = [(column, name) for column, _ in subject.schema.spans for name in column.feature_names]
-    common = {i: common_levels(subject.table.x[:, i]) for i, (column, _) in enumerate(features) if column.levels}
-    states = [(state, columns) for part, columns in pipeline.parts(folder) for state in checkpoint.load_folds(part)]
+    folder = data.stored.checkpoint(trial)
+    features = [(column, name) for column, _ in data.schema.spans for name in column.feature_names]
+    common = {}
+    for feature, (column, _) in enumerate(features):
+        if column.levels:
+            common[feature] = common_levels(data.table.x[:, feature])
+    states = []  # each fold's model, with the features that were selected for it
+    for part, selected in pipeline.parts(folder):
+        states += [(state, selected) for state in checkpoint.load_folds(part)]
     scales = pipeline.read_label(folder).scales or (TargetScale(),) * len(states)
 
     def name_of(feature: int, level: int) -> str:
@@ -148,15 +200,24 @@ def coefficients(subject: ReportData, trial: Trial) -> dict[str, Array]:
         return f"{name} = {column.levels[level]}" if level in common.get(feature, ()) else ""
 
     totals: dict[str, Any] = defaultdict(float)
-    for (state, columns), scale in zip(states, scales, strict=True):
-        used = np.arange(len(features))[columns]
+    for (state, selected), scale in zip(states, scales, strict=True):
+        used = np.arange(len(features))[selected]
         names = [name_of(used[feature], level) if feature >= 0 else "" for feature, level in encoding.sources(state)]
-        offsets, units = zip(*(_offset_and_unit(features[i][0]) for i in used), strict=True)
+        used_columns = [features[feature][0] for feature in used]
+        offsets, units = zip(*map(_offset_and_unit, used_columns), strict=True)
         for term, weights in linear.coefficients(state, offsets, units, scale).items():
-            if all(names[i] for i in term):
-                factors = [f"{names[i]}^{power}" if power > 1 else names[i] for i, power in Counter(term).items()]
-                totals[" * ".join(factors) or "(intercept)"] += weights / len(states)
+            if all(names[factor] for factor in term):
+                totals[_term_name(term, names)] += weights / len(states)
     return dict(totals)
+
+
+def _term_name(term: Sequence[int], input_names: Sequence[str]) -> str:
+    """Return the name of a product of inputs, such as `a^2 * b`."""
+    factors = []
+    for factor, power in Counter(term).items():
+        name = input_names[factor]
+        factors.append(f"{name}^{power}" if power > 1 else name)
+    return " * ".join(factors) or "(intercept)"
 
 
 def _offset_and_unit(column: Column) -> tuple[float, float]:
@@ -167,7 +228,7 @@ def _offset_and_unit(column: Column) -> tuple[float, float]:
 
 
 def varying(trials: Sequence[Trial]) -> dict[str, list[Any]]:
-    """The parameters that all these trials have, and in which they differ."""
+    """Return the values of each parameter that all these trials have, and in which they differ."""
     shared = [name for name in trials[0].params if all(name in trial.params for trial in trials)]
     values = {name: [trial.params[name] for trial in trials] for name in shared}
     return {name: each for name, each in values.items() if len(distinct(each)) > 1}
@@ -179,56 +240,68 @@ def is_numeric(values: Sequence[Any]) -> bool:
 
 
 def spans_decades(values: Sequence[float]) -> bool:
-    return min(values) > 0 and max(values) / min(values) > 30
+    """Return whether the values are positive and far enough apart for a log scale."""
+    return min(values) > 0 and max(values) / min(values) > _LOG_SCALE_RATIO
+
+
+def thinned(items: Sequence[T], limit: int) -> Sequence[T]:
+    """Return at most `limit` of the items, evenly spaced."""
+    step = math.ceil(len(items) / limit)
+    return items[::step]
 
 
 def parameter_importance(trials: Sequence[Trial], metric: str) -> dict[str, float]:
-    """By Optuna's PED-ANOVA: how much each parameter sets the best trials apart from the rest."""
+    """Return how much each parameter sets the best trials apart from the rest, by Optuna's PED-ANOVA."""
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-    trials = trials[:: math.ceil(len(trials) / 500)]
-    values = varying(trials)
-    if len(values) < 2 or len(trials) < 6:
+    trials = thinned(trials, _MAX_IMPORTANCE_TRIALS)
+    values_by_name = varying(trials)
+    if len(values_by_name) < MIN_IMPORTANCE_PARAMETERS or len(trials) < MIN_IMPORTANCE_TRIALS:
         return {}
     distributions: dict[str, BaseDistribution] = {}
-    for name, each in values.items():
-        if is_numeric(each):
-            distributions[name] = FloatDistribution(min(each), max(each), log=spans_decades(each))
+    for name, values in values_by_name.items():
+        if is_numeric(values):
+            distributions[name] = FloatDistribution(min(values), max(values), log=spans_decades(values))
         else:  # as text, since Optuna would take 1, 1.0 and True for one choice
-            values[name] = [repr(value) for value in each]
-            distributions[name] = CategoricalDistribution(list(dict.fromkeys(values[name])))
+            texts = [repr(value) for value in values]
+            values_by_name[name] = texts
+            distributions[name] = CategoricalDistribution(list(dict.fromkeys(texts)))
+
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study()
     for i, trial in enumerate(trials):
-        params = {name: each[i] for name, each in values.items()}
+        params = {name: values[i] for name, values in values_by_name.items()}
         loss = as_loss(metric, trial.score or 0.0)
         study.add_trial(optuna.create_trial(value=loss, params=params, distributions=distributions))
-    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 3 / len(trials)))
+    top_share = max(_TOP_SHARE, _MIN_TOP_TRIALS / len(trials))
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=top_share)
     return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
-def learning_curve(subject: ReportData) -> list[tuple[int, float, float]]:
+def learning_curve(data: ReportData) -> list[tuple[int, float, float]]:
     """Return training rows, training score and validation score, for the trial on growing parts of a few folds."""
-    table = subject.table
-    whole = _problem(subject, subject.trial)
+    # scikit-learn's `learning_curve` fits estimators, whereas a trainer takes all folds and stops early on them.
+    table = data.table
+    problem = _problem(data, data.trial)
     every_fold = range(len(table.folds))
-    chosen = every_fold[:: math.ceil(len(every_fold) / 50)] if table.pooled else every_fold[-_N_REFITTED_FOLDS:]
+    chosen = thinned(every_fold, _MAX_POOLED_CURVE_FOLDS) if table.pooled else every_fold[-_MAX_CURVE_FOLDS:]
+    whole_folds = [problem.folds[fold] for fold in chosen]
+    valid_rows = [table.folds[fold].valid for fold in chosen]
 
-    def score(rows: Sequence[Array], predictions: Sequence[Array]) -> float:
-        every = np.concatenate(rows)
-        return subject.scorer.score(table.y[every], np.concatenate(predictions), take(whole.weights, every))
+    def score(rows_by_fold: Sequence[Array], predictions_by_fold: Sequence[Array]) -> float:
+        rows = np.concatenate(rows_by_fold)
+        predictions = np.concatenate(predictions_by_fold)
+        return data.scorer.score(table.y[rows], predictions, take(problem.weights, rows))
 
     points = []
-    for share in _SHARES:
-        folds = [replace(whole.folds[k], train=table.part_of(whole.folds[k].train, share)) for k in chosen]
+    for share in _CURVE_SHARES:
+        folds = [replace(fold, train=table.part_of(fold.train, share)) for fold in whole_folds]
         # A part may have too few rows to fit.
-        with suppress(PrunedError, ValueError), _retrained(subject, subject.trial, folds) as training:
-            monitors = training.monitors
+        with suppress(PrunedError, ValueError), _retrained(data, data.trial, folds) as context:
             n_rows = round(np.mean([len(fold.train) for fold in folds]))
-            train = score(
-                [monitor.train_rows for monitor in monitors], [monitor.train_predictions for monitor in monitors]
-            )
-            valid = score([table.folds[k].valid for k in chosen], [monitor.crossfit for monitor in monitors])
-            points.append((n_rows, train, valid))
+            train_rows = [monitor.train_rows for monitor in context.monitors]
+            train_score = score(train_rows, [monitor.train_predictions for monitor in context.monitors])
+            valid_score = score(valid_rows, [monitor.crossfit for monitor in context.monitors])
+            points.append((n_rows, train_score, valid_score))
     return points

@@ -17,6 +17,12 @@ from trainers.monitor import Array
 
 
 class ReportData:
+    """A sweep's table and result, with the model that the report explains.
+
+    `ensemble` makes the predictions that are shown. `trial` is the one whose training is shown: the chosen trial,
+    or the best one if the choice is the sweep's ensemble.
+    """
+
     def __init__(self, objective: TableObjective, choice: str) -> None:
         storage = objective.storage
         stored = objective.stored
@@ -24,7 +30,7 @@ class ReportData:
         self.storage = storage
         self.stored = stored
         self.choice = choice
-        self.trial = find_trial(storage, "best" if choice == "ensemble" else choice)  # the one whose training is shown
+        self.trial = find_trial(storage, "best" if choice == "ensemble" else choice)
         self.table = stored.table
         self.schema = stored.schema
         self.scorer = stored.scorer
@@ -34,21 +40,29 @@ class ReportData:
 
     @cached_property
     def leaders(self) -> list[Trial]:
-        """Each model's best trial, best first; the chosen trial stands in for its model's."""
-        found = {trial.model: trial for trial in self.storage.ranked()[::-1]} | {self.trial.model: self.trial}
-        return [trial for trial in self.storage.ranked() if found[trial.model] is trial]
+        """Each model's best trial, best first. The chosen trial takes the place of its own model's best."""
+        ranked = self.storage.ranked()
+        by_model = {self.trial.model: self.trial}
+        for trial in ranked:
+            by_model.setdefault(trial.model, trial)
+        return [trial for trial in ranked if by_model[trial.model] is trial]
 
     @cached_property
     def predictions(self) -> Array:
-        """In training units, or probabilities."""
+        """The ensemble's out-of-fold predictions: values in training units, or class probabilities."""
         return stored_blend(self.stored, self.ensemble, "crossfit")
 
     def lead_over(self, other: Trial) -> Interval:
-        """Of the first of the `leaders`."""
-        ensembles = (choose_ensemble(self.stored, trial.name) for trial in (self.leaders[0], other))
+        """Return how much better the first of the `leaders` scores than `other`, with a 95% interval."""
         judged = self.table.judged
-        first, second = (r.decided(stored_blend(self.stored, r, "crossfit"))[judged] for r in ensembles)
+        first = self._predictions_of(self.leaders[0])[judged]
+        second = self._predictions_of(other)[judged]
         return lead(self.scorer, self.rows[judged], first, second)
+
+    def _predictions_of(self, trial: Trial) -> Array:
+        """Return one trial's out-of-fold predictions, in the form that the metric scores."""
+        alone = choose_ensemble(self.stored, trial.name)
+        return alone.decided(stored_blend(self.stored, alone, "crossfit"))
 
     def out_of_fold(self) -> pa.Table:
         """Return each validated row with its predictions. `predicted` is left out where the model gives no labels."""
@@ -67,6 +81,10 @@ class ReportData:
             columns += [(f"p({label})", p) for label, p in zip(schema.labels, self.predictions.T, strict=True)]
         else:
             actual = self.scorer.to_original(self.rows.y)
-            actual = actual if schema.transform == "none" else np.char.mod("%.12g", actual).astype(float)  # as written
-            columns += [(schema.target, actual), ("predicted", self.scorer.to_original(self.predictions))]
-        return pa.table([values for _, values in columns], [name for name, _ in columns])
+            if schema.transform != "none":
+                # Undoing the transform leaves rounding errors. Twelve digits give the values as they were written.
+                actual = np.char.mod("%.12g", actual).astype(float)
+            columns.append((schema.target, actual))
+            columns.append(("predicted", self.scorer.to_original(self.predictions)))
+        # Lists, not a dict: the user's id or target may have the same name as another of these columns.
+        return pa.table([values for _, values in columns], names=[name for name, _ in columns])

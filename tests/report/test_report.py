@@ -1,3 +1,5 @@
+"""The HTML report and its tables, from real sweeps."""
+
 import json
 
 import numpy as np
@@ -12,40 +14,61 @@ from tests.helpers import QUICK_MODELS, make_frame, open_page
 HOSTILE = "<script>document.title='x'</script>$\\bad$"
 
 
-def look(path):
-    """The page's title, text and chart texts, and every request that it makes."""
+def read_in_browser(path):
+    """Return the page's title, its text, its charts' text, and every request that it makes."""
+    requests = []
+
+    def serve_page(route):
+        requests.append(route.request.url)
+        route.fulfill(path=path)
+
     with sync_playwright() as playwright:
-        page, requests = open_page(playwright), []
-        page.route("**", lambda route: (requests.append(route.request.url), route.fulfill(path=path)))
+        page = open_page(playwright)
+        page.route("**", serve_page)
         page.goto("http://127.0.0.1/report.html")
         assert page.locator("script").count() == 0
-        assert all(
-            box["height"] > 200 for box in (chart.bounding_box() for chart in page.locator(".charts > svg").all())
-        )
-        return page.title(), page.inner_text("body"), " ".join(page.locator("svg text").all_text_contents()), requests
+        for chart in page.locator(".charts > svg").all():
+            assert chart.bounding_box()["height"] > 200
+        chart_text = " ".join(page.locator("svg text").all_text_contents())
+        return page.title(), page.inner_text("body"), chart_text, requests
 
 
 def test_a_regression_report_opens_with_the_answer_and_its_tables_hold_the_right_values(finished, tmp_path):
-    page, predictions, importances = (tmp_path / name for name in ("r.html", "p.csv", "i.csv"))
+    page = tmp_path / "r.html"
+    predictions = tmp_path / "p.csv"
+    importances = tmp_path / "i.csv"
     options = ["-o", page, "--predictions", predictions, "--importances", importances, "--learning-curve"]
     found = finished.json("report", "s", *options)
-    _, text, charts, requests = look(page)
+    _, text, charts, requests = read_in_browser(page)
     assert len(requests) == 1
     assert text.index("Expect rmse") < text.index("Verdict on") < text.index("Models")
     assert f"{finished.summary['estimate']['score']:.5g}" in text
-    for title in ("Search progress", "Parameter importance", "Loss curves: mlp", "best epoch", "Validation curve",
-                  "Learning curve", "Predicted against actual", "Residuals", "by gain", "by permutation"):  # fmt: skip
+    titles = [
+        "Search progress",
+        "Parameter importance",
+        "Loss curves: mlp",
+        "best epoch",
+        "Validation curve",
+        "Learning curve",
+        "Predicted against actual",
+        "Residuals",
+        "by gain",
+        "by permutation",
+    ]
+    for title in titles:
         assert title in charts
     assert len(found["leads"]) == 2
 
-    table, saved = make_frame(), pd.read_csv(predictions, dtype={"id": str})
-    assert (list(saved.id), list(saved.row)) == (list(table.id), list(range(1, 301)))
+    table = make_frame()
+    saved = pd.read_csv(predictions, dtype={"id": str})
+    assert list(saved.id) == list(table.id)
+    assert list(saved.row) == list(range(1, 301))
     np.testing.assert_allclose(saved.y, table.y)
-    assert np.sqrt(((saved.y - saved.predicted) ** 2).mean()) == pytest.approx(
-        finished.summary["estimate"]["score"], rel=0.1
-    )
+    rmse = np.sqrt(((saved.y - saved.predicted) ** 2).mean())
+    assert rmse == pytest.approx(finished.summary["estimate"]["score"], rel=0.1)
     shares = pd.read_csv(importances, index_col="column")
-    assert (set(shares.index), set(shares)) == ({"a", "b", "colour", "shop"}, set(QUICK_MODELS))
+    assert set(shares.index) == {"a", "b", "colour", "shop"}
+    assert set(shares.columns) == set(QUICK_MODELS)
     assert set(shares.idxmax()) == {"a"}
     assert "Expected rmse" in finished.mlflow_runs(kind="sweep")[0].data.tags["mlflow.note.content"]
 
@@ -57,7 +80,7 @@ def test_a_report_on_classes_keeps_users_text_as_text(task, place):
     frame.to_csv(place.folder / "t.csv", index=False)
     place.run("run", sweep)
     place.call("report", "s", "--predictions", "p.csv")
-    title, text, charts, _ = look(place.folder / "s.html")
+    title, text, charts, _ = read_in_browser(place.folder / "s.html")
     assert title == "s: sweep report"
     assert HOSTILE in text
     assert all(name in charts for name in ("Confusion", "ROC", "Calibration", "=1+1<b>", HOSTILE[:20]))
@@ -83,14 +106,14 @@ def test_a_report_never_overwrites_the_table_from_whatever_folder(finished, tmp_
     ids=lambda validation: validation["method"],
 )
 def test_each_validation_method_goes_through_run_report_and_predict(validation, place):
-    n, models = (
-        40 if validation["method"] == "leave_one_out" else 300,
-        {"lightgbm": {"space": {"n_estimators": 9}}, "linear": None},
-    )
+    is_leave_one_out = validation["method"] == "leave_one_out"
+    n = 40 if is_leave_one_out else 300
+    models = {"lightgbm": {"space": {"n_estimators": 9}}, "linear": None}
     sweep = place.sweep_file(
         n=n, data={"weight": "w", "drop": "shop"}, validation=validation, models=models, search={"method": "grid"}
     )
-    (frame := make_frame(n=n).assign(w=1 + np.arange(n) % 4)).to_csv(place.folder / "t.csv", index=False)
+    frame = make_frame(n=n).assign(w=1 + np.arange(n) % 4)
+    frame.to_csv(place.folder / "t.csv", index=False)
     summary = place.json("run", sweep)
     assert summary["estimate"]["low"] < summary["estimate"]["score"] < summary["baseline"] * 0.6
     assert bool(summary["test"]) == ("holdout" in validation)
@@ -100,12 +123,13 @@ def test_each_validation_method_goes_through_run_report_and_predict(validation, 
     x = frame[["a", "b"]].assign(gap=frame.b.isna()).fillna(frame.b.mean()).join(pd.get_dummies(frame.colour))
     slope = Ridge().fit(x.assign(a=x.a / x.a.std()), frame.y, frame.w / frame.w.mean()).coef_[0] / x.a.std()
     assert report["coefficients"]["a"] == [pytest.approx(slope, abs=0.5)]
-    saved = pd.read_csv(place.folder / "p.csv").assign(
-        w=lambda d: frame.w[d.row - 1].to_numpy(), e=lambda d: (d.y - d.predicted) ** 2
-    )
-    folds = [saved] if n == 40 else [part for _, part in saved.groupby("fold")]
+    saved = pd.read_csv(place.folder / "p.csv")
+    saved["w"] = frame.w[saved.row - 1].to_numpy()
+    saved["squared_error"] = (saved.y - saved.predicted) ** 2
+    folds = [saved] if is_leave_one_out else [fold for _, fold in saved.groupby("fold")]
+    fold_scores = [np.average(fold.squared_error, weights=fold.w) ** 0.5 for fold in folds]
     score = json.loads(place.call("best", "s", "--model", "linear", "--json"))["score"]
-    assert score == pytest.approx(np.mean([np.average(part.e, weights=part.w) ** 0.5 for part in folds]))
+    assert score == pytest.approx(np.mean(fold_scores))
     place.call("predict", "s", "t.csv", "-o", "out.csv")
     assert np.corrcoef(pd.read_csv(place.folder / "out.csv").y, frame.y)[0, 1] > 0.85
 
@@ -144,7 +168,7 @@ def test_a_report_on_a_rare_class_claims_no_interval_and_tells_1_from_1_point_0(
     }
     sweep = place.sweep_file(models={"linear": None, "own": own}, search={"method": "grid"}, metric="roc_auc")
     frame = make_frame(n=150)
-    frame.assign(y=(frame.a.rank() > 147) * 1).to_csv(place.folder / "t.csv", index=False)
+    frame.assign(y=(frame.a.rank() > 147).astype(int)).to_csv(place.folder / "t.csv", index=False)
     estimate = place.json("run", sweep)["estimate"]
     assert (estimate["low"], estimate["high"]) == (None, None)
     assert place.mlflow_runs(kind="sweep")[0].data.metrics == {"estimate/score": estimate["score"]}
