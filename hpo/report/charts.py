@@ -1,6 +1,6 @@
 """The report's charts, each as SVG text.
 
-Importing `sklearn.metrics` takes a second, so the confusion matrix, ROC and calibration are computed without it.
+scikit-learn takes a second to import, so only the charts that use it import it.
 """
 
 import io
@@ -21,7 +21,7 @@ from hpo.report.analysis import is_numeric, spans_decades, thinned
 from hpo.scores import number
 from hpo.storage.trials import Trial
 from hpo.tabular.data.table import Rows
-from hpo.tabular.metrics import counts_above, find_metric
+from hpo.tabular.metrics import find_metric
 from trainers.monitor import Array
 
 P = ParamSpec("P")
@@ -207,9 +207,10 @@ def scatter(axes: Axes, x: Array, y: Array, *, x_label: str, y_label: str, slope
 @chart
 def confusion(axes: Axes, actual: Array, predicted: Array, labels: Sequence[str]) -> None:
     """Draw the confusion matrix of the commonest classes, shaded by each cell's share of its actual class."""
+    from sklearn.metrics import confusion_matrix
+
     n_classes = len(labels)
-    counts = np.zeros((n_classes, n_classes), dtype=int)  # (actual, predicted)
-    np.add.at(counts, (actual, predicted), 1)
+    counts = confusion_matrix(actual, predicted, labels=np.arange(n_classes))  # (actual, predicted)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     shown = np.sort(_commonest_classes(actual, MAX_CLASSES, n_classes))
     counts = counts[np.ix_(shown, shown)]
@@ -230,19 +231,19 @@ def confusion(axes: Axes, actual: Array, predicted: Array, labels: Sequence[str]
 @chart
 def roc(axes: Axes, rows: Rows, probabilities: Array, labels: Sequence[str]) -> None:
     """Draw the ROC curve of the positive class, or else of each of the commonest classes against the rest."""
+    from sklearn.metrics import roc_curve
+
     classes = [1] if len(labels) == 2 else _commonest_classes(rows.y, _MAX_ROC_CURVES)
     for index in classes:
-        true_positives, false_positives = counts_above(rows.y == index, probabilities[:, index], rows.weights)
-        n_positives = true_positives[-1]
-        n_negatives = false_positives[-1]
-        if not n_positives or not n_negatives:
+        false_rates, true_rates, _ = roc_curve(
+            rows.y == index, probabilities[:, index], sample_weight=rows.weights, drop_intermediate=False
+        )
+        if np.isnan(false_rates[-1]) or np.isnan(true_rates[-1]):  # the class has none of the rows, or all of them
             continue
-        evenly_spaced = np.linspace(0, len(true_positives) - 1, _MAX_ROC_POINTS)
-        shown = np.unique(evenly_spaced.round().astype(int))
-        false_rates = false_positives[shown] / n_negatives
-        true_rates = true_positives[shown] / n_positives
+        evenly_spaced = np.linspace(0, len(true_rates) - 2, _MAX_ROC_POINTS).round().astype(int)
+        shown = [0, *(1 + np.unique(evenly_spaced))]  # the origin, and a sample of the points after it
         label = f" {_shorten(labels[index])}"  # without the space, a legend would skip a class that starts with _
-        axes.plot([0, *false_rates], [0, *true_rates], label=label)
+        axes.plot(false_rates[shown], true_rates[shown], label=label)
     axes.plot([0, 1], [0, 1], color=_GREY, lw=1)
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     axes.legend(loc="lower right")
@@ -251,6 +252,7 @@ def roc(axes: Axes, rows: Rows, probabilities: Array, labels: Sequence[str]) -> 
 @chart
 def calibration(axes: Axes, rows: Rows, probabilities: Array) -> None:
     """Draw how often the positive class, or else the likeliest one, occurs against its predicted probability."""
+    # scikit-learn's `calibration_curve` takes no sample weights.
     if probabilities.shape[1] == 2:
         predicted = probabilities[:, 1]
         occurred = rows.y == 1
