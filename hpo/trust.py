@@ -21,8 +21,8 @@ class Trust:
 
     def __or__(self, other: "Trust") -> "Trust":
         """Return a trust that allows what either allows, and is closed if either is."""
-        modules = tuple(dict.fromkeys(self.modules + other.modules))
-        folders = tuple(dict.fromkeys(self.folders + other.folders))
+        modules = tuple(dict.fromkeys([*self.modules, *other.modules]))
+        folders = tuple(dict.fromkeys([*self.folders, *other.folders]))
         return Trust(modules, folders, self.closed or other.closed)
 
     def allows(self, path: str | None) -> bool:
