@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two test processes, with one thread each, so that they do not compete for cores.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-quick lint
+.PHONY: install compiled demo test test-quick lint
 
 install: .venv/installed
 
@@ -16,11 +18,15 @@ demo: install
 	load(as_frame=True).frame.to_csv('build/breast-cancer.csv', index=False)"
 	$(BIN)/hpo run sweeps/demo.yaml
 
-test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+# Tests start hundreds of processes, each of which would compile the source again if Python may not cache it.
+compiled: install
+	$(BIN)/python -m compileall -q hpo trainers
 
-test-quick: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+test: compiled
+	$(PYTEST)
+
+test-quick: compiled
+	$(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,6 +13,14 @@ for name in ("HPO_HOME", "OPTUNA_STORAGE", "MLFLOW_TRACKING_URI", "HPO_GRACE", "
     os.environ.pop(name, None)
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
+SLOW_FIXTURES = {"bare", "finished", "postgres", "mlflow_server", "run", "sweep", "format_1", "three_cards"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session")
 def empty_mlflow(tmp_path_factory):

@@ -1,5 +1,6 @@
 """Small tables, and ways to drive the product, that many tests share."""
 
+import atexit
 import json
 import os
 import re
@@ -9,8 +10,11 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import chdir, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import optuna
@@ -19,6 +23,8 @@ from typer.testing import CliRunner
 
 from hpo.api.sweeps import SweepResult
 from hpo.cli import app
+from hpo.runtime.pool import ProcessPool
+from hpo.runtime.workload import Workload
 from hpo.settings import Settings
 from hpo.storage.database import Database
 from hpo.storage.sweep_storage import SweepStorage
@@ -115,6 +121,14 @@ def alive(pid):
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
+@cache
+def warm_pool():
+    """Return the one pool that tests share, so that only the first sweep waits for libraries to be imported."""
+    pool = ProcessPool(1, "cpu", Workload())
+    atexit.register(pool.close)
+    return pool
+
+
 @dataclass
 class Place:
     """A folder and an environment in which to run `hpo` as a user would."""
@@ -150,12 +164,21 @@ class Place:
         return json.loads(self.run(*arguments, "--json", **env).stdout)
 
     def call(self, *arguments):
-        """A command that only reads, run in this process to save the start-up. Errors are raised."""
+        """Run a command in this process, to save the start-up. Errors are raised."""
         settings = self.settings
         stores = ["--home", settings.home, "--storage", settings.storage, "--tracking-uri", settings.tracking]
         result = CliRunner().invoke(app, [str(part) for part in (*arguments, *stores)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout
+
+    def sweep(self, *arguments):
+        """Do `hpo run` in this process on the warm pool, and return its summary. This saves seconds of start-up.
+
+        It suits a sweep that a test needs but is not about, with no time budget and none of the user's own code.
+        """
+        pool = warm_pool()
+        with patch("hpo.runtime.pool.ProcessPool", lambda *_, **__: nullcontext(pool)), chdir(self.folder):
+            return json.loads(self.call("run", *arguments, "--json"))
 
     def script(self, code, python=sys.executable, **env):
         """Run a Python file that has no `__main__` guard, and return what it prints."""

@@ -73,7 +73,7 @@ def new_rows():
 
 
 def test_a_lightgbm_winner_loads_and_serves_with_only_its_own_requirements(place):
-    place.run("run", place.sweep_file("multiclass", models={"lightgbm": QUICK_LIGHTGBM}, budget={"trials": 3}))
+    place.sweep(place.sweep_file("multiclass", models={"lightgbm": QUICK_LIGHTGBM}, budget={"trials": 3}))
     place.run("export", "s", "model")
     assert "not an empty folder" in place.run("export", "s", "model", code=2).stderr
     rows = new_rows()
@@ -106,7 +106,7 @@ def test_a_lightgbm_winner_loads_and_serves_with_only_its_own_requirements(place
     ]
     server = subprocess.Popen(command, env=env, start_new_session=True)
     try:
-        until(lambda: answers(f"http://127.0.0.1:{port}/ping"), 90)
+        until(lambda: answers(f"http://127.0.0.1:{port}/ping"))
         records = {"dataframe_records": json.loads(rows.to_json(orient="records"))}
         for body in (
             {"json": records},

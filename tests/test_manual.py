@@ -16,6 +16,7 @@ from hpo.tabular.spec.json_schema import json_schema
 from tests.helpers import PATIENCE, ROOT, make_frame, snippets
 from trainers import checkpoint
 
+pytestmark = pytest.mark.slow
 SWEEPS = ROOT / "sweeps"
 KEPT = ["HouseStyle", "ExterQual", "KitchenQual", "Neighborhood", "LotArea", "LotFrontage", "CentralAir", "Fireplaces"]
 
@@ -107,10 +108,13 @@ def test_getting_started_prints_what_the_page_shows_and_predicts_the_right_label
 def test_the_readmes_commands_and_python(place):
     houses().to_csv(place.folder / "train.csv", index=False)
     houses().drop(columns="SalePrice").to_csv(place.folder / "test.csv", index=False)
-    commands = [["4s" if word == "60s" else word for word in command] for command in hpo_commands("README.md")]
+    commands = hpo_commands("README.md")
+    assert commands[0][-2:] == ["--time", "60s"]
+    commands[0][-2:] = ["--trials", "1"]
     assert [command[0] for command in commands] == ["run", "predict", "report", "export", "ui"]
-    for command in commands[:-1]:
-        place.run(*command)
+    place.run(*commands[0])
+    for command in commands[1:-1]:
+        place.call(*command)
     assert list(pd.read_csv(place.folder / "submission.csv")) == ["Id", "SalePrice"]
     ui = place.start(*commands[-1])
     assert "http://127.0.0.1" in ui.stdout.readline()
@@ -123,7 +127,7 @@ def test_the_readmes_commands_and_python(place):
 def test_the_demo_and_the_house_sweeps(place):
     houses().to_csv(place.folder / "t.csv", index=False)
     for name, target in (("demo", ["--target", "CentralAir"]), ("house-prices", []), ("house-holdout", [])):
-        assert place.json("run", SWEEPS / f"{name}.yaml", "--data", "t.csv", "--trials", 2, *target)["estimate"]
+        assert place.sweep(SWEEPS / f"{name}.yaml", "--data", "t.csv", "--trials", 2, *target)["estimate"]
 
 
 def test_the_house_recipe_is_that_network_on_those_columns(place):
@@ -137,7 +141,7 @@ def test_the_house_recipe_is_that_network_on_those_columns(place):
 
 def test_the_used_car_sweep_starts_with_the_given_trial_and_runs_every_model(place):
     cars().to_csv(place.folder / "t.csv", index=False)
-    summary = place.json("run", SWEEPS / "used-cars.yaml", "--data", "t.csv", "--trials", 7, "--folds", 2)
+    summary = place.sweep(SWEEPS / "used-cars.yaml", "--data", "t.csv", "--trials", 7, "--folds", 2)
     first = place.storage("used-cars").trials[1]
     assert (first.name, first.params["num_leaves"], first.params["lambda_l1"]) == ("lightgbm/0", 64, 0.5)
     assert all(model["best"] for model in summary["models"])
@@ -149,7 +153,7 @@ def test_the_polynomial_example(place):
     place.script(snippets("docs/examples/polynomial.md", "python")[0])
     found = {}
     for name, table in (("many", "polynomial.csv"), ("few", "polynomial-30.csv")):
-        place.run("run", SWEEPS / "polynomial.yaml", "--data", table, "--name", name)
+        place.sweep(SWEEPS / "polynomial.yaml", "--data", table, "--name", name)
         found[name] = {trial["params"]["degree"]: trial for trial in json.loads(place.call("trials", name, "--json"))}
     assert [found["many"][degree]["fit"] for degree in (1, 2, 3)] == ["underfit", "underfit", "good fit"]
     assert [found["few"][degree]["fit"] for degree in (1, 3, 15)] == ["underfit", "good fit", "overfit"]

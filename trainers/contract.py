@@ -43,6 +43,7 @@ class FoldModels:
     predict_each: Callable[[Array], Sequence[Array]]  # rows of features -> each fold's predictions
 
     def __call__(self, x: Array) -> Array:
+        """Return the mean of the folds' predictions for these rows."""
         return np.asarray(np.mean(self.predict_each(x), axis=0, dtype=np.float64))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from joblib import cpu_count
 
 from hpo.report.data import ReportData
+from hpo.storage.database import quieten_optuna
 from hpo.storage.trials import Trial
 from hpo.tabular.data.schema import Column
 from hpo.tabular.imports import import_lean
@@ -255,8 +256,9 @@ def parameter_importance(trials: Sequence[Trial], metric: str) -> dict[str, floa
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
+    in_every_trial = varying(trials)
     trials = thinned(trials, _MAX_IMPORTANCE_TRIALS)
-    values_by_name = varying(trials)
+    values_by_name = {name: values for name, values in varying(trials).items() if name in in_every_trial}
     if len(values_by_name) < MIN_IMPORTANCE_PARAMETERS or len(trials) < MIN_IMPORTANCE_TRIALS:
         return {}
     distributions: dict[str, BaseDistribution] = {}
@@ -268,7 +270,7 @@ def parameter_importance(trials: Sequence[Trial], metric: str) -> dict[str, floa
             values_by_name[name] = texts
             distributions[name] = CategoricalDistribution(list(dict.fromkeys(texts)))
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    quieten_optuna()
     study = optuna.create_study()
     for i, trial in enumerate(trials):
         params = {name: values[i] for name, values in values_by_name.items()}

@@ -14,6 +14,7 @@ from optuna.distributions import (
 from optuna.trial import TrialState
 
 from hpo.search.history import History, ending_order
+from hpo.storage.database import quieten_optuna
 from hpo.storage.trial_rows import SearchedParams
 from hpo.storage.trials import Goal, Trial
 from trainers.space import Params, Range, Space, Value, has_lookalikes, identity, nearest
@@ -42,6 +43,7 @@ class Sampler:
     """Draws from one space. The draws follow from the history and the seed; all that is kept here is a cache."""
 
     def __init__(self, space: Space, method: str) -> None:
+        quieten_optuna()
         self._space = space
         self._method = method
         self.distributions: dict[str, BaseDistribution] = {}  # of the parameters that are searched

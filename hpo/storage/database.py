@@ -33,6 +33,14 @@ def sql(query: str, *lists: str) -> sa.TextClause:
     return sa.text(query).bindparams(*(sa.bindparam(name, expanding=True) for name in lists))
 
 
+def quieten_optuna() -> None:
+    """Keep Optuna's notices off the terminal. This lasts for the whole process, so it is not for a user's own."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+
 def _lock_id(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:12]
 
@@ -131,8 +139,7 @@ class Database:
         """Optuna's own interface to the database. It quietens Optuna's logging, so it is not for a user's process."""
         import optuna
 
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+        quieten_optuna()
         return optuna.storages.RDBStorage(self.settings.storage, self.engine_options)
 
     def now(self, connection: sa.Connection) -> float:

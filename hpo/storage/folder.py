@@ -8,23 +8,25 @@ HOME/work/KEY/fetched/RUN/        copies of an MLflow run's files
 """
 
 import atexit
-import json
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import TypeAdapter
 
 from hpo.storage.layout import CHECKPOINT, CURVES, INPUTS
 from hpo.storage.sqlite_files import is_writable
 from hpo.storage.sweep_storage import SweepStorage
 from hpo.storage.trials import Trial
 from hpo.trust import Trust
+
+_TRUST = TypeAdapter(Trust)
 
 
 def folder_in_home(storage: SweepStorage) -> Path | None:
@@ -104,11 +106,11 @@ class SweepFolder:
         """Remember that whoever uses this home has allowed this code."""
         if trust.modules:
             combined = replace(trust | self._saved_trust(), closed=False)
-            (self.root / "trust.json").write_text(json.dumps(asdict(combined)))
+            (self.root / "trust.json").write_bytes(_TRUST.dump_json(combined))
 
     def _saved_trust(self) -> Trust:
         path = self.root / "trust.json"
-        return Trust(**json.loads(path.read_text())) if path.exists() else Trust()
+        return _TRUST.validate_json(path.read_bytes()) if path.exists() else Trust()
 
     def lock(self) -> FileLock:
         """Return the lock under which files are moved in or removed."""

@@ -22,7 +22,7 @@ def stores(request, place):
 
 def test_gc_frees_spare_checkpoints_and_the_sweep_still_predicts_and_resumes(stores):
     name, sweep = stores.name, stores.sweep_file(name=stores.name, search={"pruning": False})
-    stores.run("run", sweep, "--trials", 12)
+    stores.sweep(sweep, "--trials", 12)
     stores.call("predict", name, "t.csv", "-o", "before.csv")
     storage = stores.storage(name)
     kept = {*storage.result.ensemble.members, storage.ranked()[0].id}
@@ -38,14 +38,14 @@ def test_gc_frees_spare_checkpoints_and_the_sweep_still_predicts_and_resumes(sto
     spare = next(trial for trial in storage.ranked() if trial.id not in kept)
     with pytest.raises(InputError, match="has dropped the checkpoint"):
         stores.call("predict", name, "t.csv", "-o", "out.csv", "--model", spare.name)
-    stores.run("run", sweep, "--trials", 13)
+    stores.sweep(sweep, "--trials", 13)
     assert set(stores.storage(name).result.ensemble.members) <= {*kept, max(stores.storage(name).trials)}
 
 
 def test_delete_asks_then_frees_the_name_and_leaves_other_sweeps(stores):
     name, sweep = stores.name, stores.sweep_file(name=stores.name, budget={"trials": 1})
-    stores.run("run", sweep)
-    stores.run("run", sweep, "--name", f"{name}2")
+    stores.sweep(sweep)
+    stores.sweep(sweep, "--name", f"{name}2")
     run_id = stores.storage(name).ranked()[0].run_id
     with pytest.raises(InputError, match="Nothing was deleted"):
         stores.call("delete", name)
@@ -54,13 +54,13 @@ def test_delete_asks_then_frees_the_name_and_leaves_other_sweeps(stores):
     assert stores.mlflow.get_experiment_by_name(name) is None
     assert not stores.mlflow.list_artifacts(run_id)
     assert not [path for path in (stores.settings.home / "artifacts" / name).rglob("*") if path.is_file()]
-    assert stores.json("run", sweep, "--metric", "mae")["trials"]["complete"] == 1
+    assert stores.sweep(sweep, "--metric", "mae")["trials"]["complete"] == 1
     assert len(stores.mlflow_runs(name)) == len(stores.mlflow_runs(f"{name}2")) == 1
 
 
 def test_delete_spares_a_registered_model_and_other_peoples_runs(stores):
     name = stores.name + "-registered"
-    stores.run("run", stores.sweep_file(name=name, budget={"trials": 1}))
+    stores.sweep(stores.sweep_file(name=name, budget={"trials": 1}))
     uri = json.loads(stores.call("export", name, "model", "--register", name, "--json"))["registered"]
     theirs = stores.mlflow.create_run(stores.storage(name).runs.experiment).info.run_id
     assert uri in stores.call("delete", name, "--yes")
@@ -74,9 +74,9 @@ def test_resuming_with_a_wider_space_and_another_model_keeps_the_history(place):
     def space(leaves):
         return {"space": QUICK_LIGHTGBM["space"] | {"num_leaves": leaves}}
 
-    place.run("run", place.sweep_file(models={"lightgbm": space([4, 8])}, search={"method": "grid"}))
+    place.sweep(place.sweep_file(models={"lightgbm": space([4, 8])}, search={"method": "grid"}))
     before = place.storage().ranked()
-    place.run("run", place.sweep_file(models={"tree": None, "lightgbm": space([16, 8, 4])}, search={"method": "grid"}))
+    place.sweep(place.sweep_file(models={"tree": None, "lightgbm": space([16, 8, 4])}, search={"method": "grid"}))
     assert all(trial in place.storage().ranked() for trial in before)
     assert [trial.params["num_leaves"] for trial in place.optuna_trials("lightgbm")] == [4, 8, 16]
     assert len(place.mlflow_runs()) == 4

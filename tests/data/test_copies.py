@@ -82,6 +82,7 @@ def estimate_and_score_on_new_rows(folder, times, seed):
 
 
 @pytest.mark.parametrize("times", [2, 3])
+@pytest.mark.slow
 def test_the_interval_covers_the_score_on_new_rows_when_every_row_is_repeated(tmp_path, times):
     """The folds' mean model beats each fold's own, so the estimate errs a little on the cautious side."""
     results = [estimate_and_score_on_new_rows(tmp_path, times, seed) for seed in range(20)]

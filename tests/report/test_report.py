@@ -1,6 +1,7 @@
 """The HTML report and its tables, from real sweeps."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from playwright.sync_api import sync_playwright
 from sklearn.linear_model import Ridge
 
 from hpo.errors import InputError
+from hpo.report.analysis import parameter_importance
 from tests.helpers import QUICK_MODELS, make_frame, open_page
 
 HOSTILE = "<script>document.title='x'</script>$\\bad$"
@@ -78,7 +80,7 @@ def test_a_report_on_classes_keeps_users_text_as_text(task, place):
     sweep = place.sweep_file(task, models=["linear", "tree"], budget={"trials": 4}, metric="f1")
     frame = make_frame(task).rename(columns={"a": HOSTILE}).replace({"y": {"yes": "=1+1<b>", "top": "=1+1<b>"}})
     frame.to_csv(place.folder / "t.csv", index=False)
-    place.run("run", sweep)
+    place.sweep(sweep)
     place.call("report", "s", "--predictions", "p.csv")
     title, text, charts, _ = read_in_browser(place.folder / "s.html")
     assert title == "s: sweep report"
@@ -114,7 +116,7 @@ def test_each_validation_method_goes_through_run_report_and_predict(validation, 
     )
     frame = make_frame(n=n).assign(w=1 + np.arange(n) % 4)
     frame.to_csv(place.folder / "t.csv", index=False)
-    summary = place.json("run", sweep)
+    summary = place.sweep(sweep)
     assert summary["estimate"]["low"] < summary["estimate"]["score"] < summary["baseline"] * 0.6
     assert bool(summary["test"]) == ("holdout" in validation)
     report = json.loads(
@@ -148,7 +150,7 @@ def test_in_time_with_a_huge_unit_coefficients_are_the_users_and_rare_levels_sta
         search={"method": "grid"},
     )
     frame.to_csv(place.folder / "t.csv", index=False)
-    summary = place.json("run", sweep)
+    summary = place.sweep(sweep)
     assert 0 < summary["estimate"]["low"] < summary["estimate"]["high"] < summary["baseline"] < 4e300
     printed = place.call("report", "s", "--importances", "i.csv", "--json")
     terms = json.loads(printed)["coefficients"]
@@ -169,7 +171,7 @@ def test_a_report_on_a_rare_class_claims_no_interval_and_tells_1_from_1_point_0(
     sweep = place.sweep_file(models={"linear": None, "own": own}, search={"method": "grid"}, metric="roc_auc")
     frame = make_frame(n=150)
     frame.assign(y=(frame.a.rank() > 147).astype(int)).to_csv(place.folder / "t.csv", index=False)
-    estimate = place.json("run", sweep)["estimate"]
+    estimate = place.sweep(sweep)["estimate"]
     assert (estimate["low"], estimate["high"]) == (None, None)
     assert place.mlflow_runs(kind="sweep")[0].data.metrics == {"estimate/score": estimate["score"]}
     logged = [run.data.params.get("max_features") for run in place.mlflow_runs()]
@@ -179,3 +181,12 @@ def test_a_report_on_a_rare_class_claims_no_interval_and_tells_1_from_1_point_0(
     assert "no interval: a class has 3 of the 10" in report["answer"][0]
     assert "cannot be told from noise" in report["answer"][1]
     assert "<td>max_features</td><td>1.0</td>" in (place.folder / "s.html").read_text()
+
+
+def test_importance_names_only_parameters_that_every_trial_has_however_many_there_are():
+    rng = np.random.default_rng(0)
+    trials = [
+        SimpleNamespace(params=dict(zip("abc", rng.random(3).tolist(), strict=True)), score=i) for i in range(1000)
+    ]
+    del trials[1].params["c"]  # importance looks at every second trial
+    assert set(parameter_importance(trials, "rmse")) == {"a", "b"}

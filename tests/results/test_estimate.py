@@ -52,6 +52,7 @@ def test_on_noise_the_interval_holds_chance_though_the_best_trial_is_far_above_i
 
 
 @pytest.mark.parametrize("metric", ["rmse", "mae", "r2", "log_loss", "roc_auc", "f1"])
+@pytest.mark.slow
 def test_the_interval_covers_the_delivered_blends_true_score_about_95_times_in_100(metric):
     rng = np.random.default_rng(1)
     scorer = Scorer(metric)
@@ -77,6 +78,7 @@ def test_a_perfect_score_still_has_an_interval():
     assert (found.score, round(found.low, 2), round(found.high, 2)) == (1, 0.92, 1)
 
 
+@pytest.mark.slow
 def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path):
     rng = np.random.default_rng(0)
     scorer = Scorer("roc_auc")
@@ -100,6 +102,7 @@ def test_with_real_early_stopping_on_noise_the_estimate_stays_at_chance(tmp_path
     assert sum(e.low <= 0.5 <= e.high for e in estimates) >= 10
 
 
+@pytest.mark.slow
 def test_with_real_models_the_interval_covers_the_score_on_new_rows(tmp_path):
     rng = np.random.default_rng(0)
     scorer = Scorer("rmse")

@@ -30,7 +30,7 @@ def sweep(tmp_path_factory):
     frame = with_codes(make_frame("multiclass")).replace({"y": LABELS})
     frame.loc[0, "y"] = "rare"  # fewer rows than folds
     frame.to_csv(place.folder / "t.csv", index=False)
-    assert place.json("run", file)["trials"]["complete"] == 3
+    assert place.sweep(file)["trials"]["complete"] == 3
     return place
 
 

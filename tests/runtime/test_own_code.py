@@ -39,7 +39,8 @@ def test_a_worker_refuses_code_until_it_is_allowed(settings, place):
     place.run("submit", place.sweep_file(budget={"trials": 2}, **settings))
     assert "--allow mine" in place.run("worker", "s", "--allow", "min,sklearn", code=2, WHO="worker").stderr
     assert not (place.folder / "imported-by-worker").exists()
-    place.run("worker", "s", HPO_ALLOW="mine")
+    said = place.run("worker", "s", HPO_ALLOW="mine").stderr
+    assert [line for line in said.splitlines() if not line.startswith(("Worker ", "s/"))] == []  # none of Optuna's
     summary = place.json("status", "s")
     assert summary["trials"]["complete"] == 2
     assert summary["best"]["score"] == (max if "metric" in settings else min)(t.score for t in place.storage().ranked())

@@ -16,6 +16,7 @@ from tests.helpers import prepared
 from tests.search.test_large_tables import make_job
 from trainers import FAMILIES, pipeline
 
+pytestmark = pytest.mark.slow
 NOISE = 0.3
 
 

@@ -2,17 +2,13 @@ import shutil
 
 import pytest
 
-from hpo.runtime.pool import ProcessPool
-from hpo.tabular.workload import table_workload
-from hpo.trust import Trust
-from tests.helpers import ROOT, Place
-from tests.storage.tools import MODELS, Runner
+from tests.helpers import ROOT, Place, warm_pool
+from tests.storage.tools import Runner
 
 
 @pytest.fixture(scope="package")
 def run():
-    with ProcessPool(1, "cpu", table_workload(list(MODELS), Trust())) as pool:
-        yield Runner(pool)
+    return Runner(warm_pool())
 
 
 @pytest.fixture(scope="package")

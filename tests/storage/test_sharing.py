@@ -10,6 +10,7 @@ from hpo.errors import InputError
 from hpo.objectives import open_objective
 from hpo.runtime.connect import connect
 from hpo.storage.records import Presence
+from hpo.storage.trial_writer import TrialWriter
 from hpo.tabular.data.prepare import prepare
 from hpo.tabular.spec.load import load_spec
 from hpo.tabular.submission import submit_table
@@ -101,7 +102,7 @@ def test_trials_whose_files_were_deleted_before_mlflow_had_them_run_again(home, 
     storage = home.storage()
     lost = storage.ranked()[0]
     with storage.locked():
-        storage.write(lost.id, lost.model_copy(update={"run_id": None}))
+        TrialWriter(storage).link(lost, run_id=None, url="")
     for path in home.settings.home.glob(f"work/*/trials/{lost.id}/*"):
         path.unlink()
     storage = run(home)

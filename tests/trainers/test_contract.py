@@ -15,6 +15,7 @@ from trainers.contract import FitContext, PrunedError, Shape
 from trainers.selection import Candidates
 from trainers.space import Range, grid_values
 
+pytestmark = pytest.mark.slow
 QUICK = {
     "lightgbm": {"n_estimators": 40, "min_data_in_leaf": 5, "bagging_fraction": 0.8},
     "xgboost": {"n_estimators": 40, "max_depth": 3, "subsample": 0.8},

@@ -14,6 +14,7 @@ from tests.helpers import make_problem, train
 from trainers import FAMILIES, devices, xgboost
 from trainers.mlp import replay
 
+pytestmark = pytest.mark.slow
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 EVERYTHING = {"embedding": "periodic", "category_embedding": 3, "input_noise": 0.1, "l1": 1e-3, "dropout": 0.2}
 QUICK = EVERYTHING | {"epochs": 6, "width": 32, "batch_size": 32, "learning_rate": 0.01, "averaging": 0.1}
