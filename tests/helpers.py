@@ -174,10 +174,14 @@ class Place:
     def sweep(self, *arguments):
         """Do `hpo run` in this process on the warm pool, and return its summary. This saves seconds of start-up.
 
-        It suits a sweep that a test needs but is not about, with no time budget and none of the user's own code.
+        It suits a sweep that a test needs but is not about, and that has none of the user's own code.
         """
         pool = warm_pool()
-        with patch("hpo.runtime.pool.ProcessPool", lambda *_, **__: nullcontext(pool)), chdir(self.folder):
+        with (
+            patch("hpo.runtime.pool.ProcessPool", lambda *_, **__: nullcontext(pool)),
+            patch("hpo.cli.run.STARTED", time.time()),
+            chdir(self.folder),
+        ):
             return json.loads(self.call("run", *arguments, "--json"))
 
     def script(self, code, python=sys.executable, **env):
