@@ -177,7 +177,7 @@ def _require_built_in(model_names: list[str]) -> None:
 def stop(sweep: SweepName, *, as_json: JsonFlag = False, settings: Settings) -> None:
     """End a sweep: workers drop their running trials, and the ensemble is built from the rest."""
     from hpo.display import terminal, views
-    from hpo.launch.local import stop_sweep
+    from hpo.launch.stop import stop_sweep
     from hpo.storage.database import Database
     from hpo.tracking.summary import summarise
 

@@ -8,15 +8,13 @@ from typing import Protocol
 
 from hpo.errors import HpoError
 from hpo.launch.on_ray import Cluster, RayOptions
+from hpo.launch.stop import stop_sweep
 from hpo.objectives import open_objective
-from hpo.runtime import lifecycle
 from hpo.runtime.connect import check_artifacts, connect
 from hpo.runtime.objective import Objective
 from hpo.runtime.pool import ProcessPool
 from hpo.runtime.worker import Worker
-from hpo.runtime.workload import Workload
 from hpo.settings import Settings
-from hpo.storage.database import Database
 from hpo.storage.sweep_storage import SweepStorage
 from hpo.tabular.data.prepare import Prepared, prepare
 from hpo.tabular.memory import available_bytes, trials_that_fit
@@ -108,16 +106,6 @@ def require_complete_trial(storage: SweepStorage) -> None:
         last = ended[-1]
         message += f" The last, {last.name}, {last.state}: {last.why}"
     raise HpoError(message)
-
-
-def stop_sweep(database: Database, name: str, say: Callable[[str], None]) -> Objective:
-    """Have every worker hand back its trials, and wait for the result."""
-    storage = SweepStorage.open(database, name)
-    with storage.locked():
-        lifecycle.stop(storage)
-    with ProcessPool(0, "cpu", Workload()) as pool:  # in case no worker is left to finalize it
-        Worker(database, pool, open_objective, name, say).run(keeps_time=True)
-    return open_objective(storage.refresh())
 
 
 @contextmanager
